@@ -1,0 +1,9 @@
+"""Plain-PyTorch twins of the fused ops, under the same names and signatures.
+
+They are the ops' specification. They run on any device and to any order of derivative.
+"""
+
+from uapml_ext.reference.inner_loop import inner_step
+from uapml_ext.reference.posterior import modulated_update, sample_prompt
+
+__all__ = ["inner_step", "modulated_update", "sample_prompt"]

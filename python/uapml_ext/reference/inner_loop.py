@@ -1,0 +1,123 @@
+"""UAPML's inner loop, with each step's gradient in closed form."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from uapml_ext.reference.arguments import DEFAULT_PRIOR, PADDING, Prior, without_autocast
+from uapml_ext.reference.inner_call import Adapted, InnerCall, check_call, collect
+from uapml_ext.reference.posterior import rates, sample
+
+# The class-mean start gives a class with no example this bias: finite, and never predicted.
+ABSENT_BIAS = -1e30
+
+
+def inner_step(
+    support: Tensor,
+    labels: Tensor,
+    query: Tensor | None = None,
+    *,
+    head_weight: Tensor | None = None,
+    head_bias: Tensor | None = None,
+    ways: int | None = None,
+    mean_scale: float | Tensor | None = None,
+    mu: Tensor | None = None,
+    rho: Tensor | None = None,
+    prompt_weight: Tensor | None = None,
+    prompt: Tensor | None = None,
+    steps: int = 4,
+    lr: float | Tensor = 0.01,
+    prompt_lr: float | Tensor | None = None,
+    merge: str = "shift",
+    modulation: str = "none",
+    gamma: float | None = None,
+    noise: Tensor | None = None,
+    generator: torch.Generator | None = None,
+    prior: Prior = DEFAULT_PRIOR,
+    first_order: bool = False,
+) -> Adapted:
+    """The twin of `uapml_ext.inner_step`."""
+    call = check_call(
+        support, labels, query, head_weight, head_bias, ways, mean_scale, mu, rho, prompt_weight,
+        prompt, steps, lr, prompt_lr, merge, modulation, gamma, noise, generator, prior,
+        first_order,
+    )  # fmt: skip
+    return collect(call, adapt(*call), single=support.dim() == 2)
+
+
+def adapt(*arguments: object) -> tuple[Tensor, ...]:
+    call = InnerCall._make(arguments)
+    with without_autocast(call.support.device):
+        outputs = _descend(call)
+    invalid = invalid_labels("inner_step", call.labels, call.ways).any(1)
+    return tuple(x.masked_fill(invalid.view(-1, *[1] * (x.dim() - 1)), math.nan) for x in outputs)
+
+
+def merged(features: Tensor, prompt: Tensor, prompt_weight: Tensor | None, merge: str) -> Tensor:
+    """Features [..., N, H] under prompts [..., P]."""
+    if prompt_weight is None:
+        return features
+    u = (prompt @ prompt_weight.T).unsqueeze(-2)
+    return torch.relu(features + u) if merge == "shift" else features * (1 + u)
+
+
+def invalid_labels(op: str, labels: Tensor, ways: int) -> Tensor:
+    """Where labels are out of range. Raises instead, wherever reading them costs no wait."""
+    invalid = (labels != PADDING) & ((labels < 0) | (labels >= ways))
+    readable = labels.is_cpu and type(labels) is Tensor and not torch.compiler.is_compiling()
+    if readable and not torch._C._are_functorch_transforms_active() and invalid.any():
+        raise ValueError(
+            f"{op}: labels holds {labels[invalid][0].item()} but there are {ways} classes; "
+            f"expected 0 to {ways - 1}, or {PADDING} for padding"
+        )
+    return invalid
+
+
+def _descend(call: InnerCall) -> tuple[Tensor, ...]:
+    tasks, _, features = call.support.shape
+    real = (call.labels != PADDING).unsqueeze(2)
+    support = torch.where(real, call.support, 0)
+    classes = torch.arange(call.ways, device=support.device)
+    targets = (call.labels.unsqueeze(2) == classes).to(support.dtype)
+    share = real.to(support.dtype) / real.sum(1, keepdim=True).clamp(min=1)
+
+    prompt, kl = _start_prompt(call)
+    if call.head_weight is None or call.head_bias is None:
+        scale = call.mean_scale_value if call.mean_scale is None else call.mean_scale
+        counts = targets.sum(1)
+        z = merged(support, prompt, call.prompt_weight, call.merge)
+        means = targets.mT @ z / counts.clamp(min=1).unsqueeze(2)
+        weight = 2 * scale * means
+        bias = torch.where(counts > 0, -scale * means.square().sum(2), ABSENT_BIAS)
+    else:
+        weight = call.head_weight.expand(tasks, call.ways, features)
+        bias = call.head_bias.expand(tasks, call.ways)
+
+    lr = call.lr_value if call.lr is None else call.lr
+    prompt_lr = call.prompt_lr_value if call.prompt_lr is None else call.prompt_lr
+    rate = rates(prompt_lr, call.mu, call.rho, call.modulation, call.gamma)
+    gradient = torch.detach if call.first_order else lambda x: x
+    for _ in range(call.steps):
+        z = merged(support, prompt, call.prompt_weight, call.merge)
+        d = ((z @ weight.mT + bias.unsqueeze(1)).softmax(2) - targets) * share
+        if call.prompt_weight is not None:
+            slope = z > 0 if call.merge == "shift" else support
+            prompt = prompt - rate * gradient((slope * (d @ weight)).sum(1) @ call.prompt_weight)
+        weight = weight - lr * gradient(d.mT @ z)
+        bias = bias - lr * gradient(d.sum(1))
+
+    if call.query is None:
+        return support.new_empty(tasks, 0, call.ways), prompt, weight, bias, kl
+    z = merged(call.query, prompt, call.prompt_weight, call.merge)
+    return z @ weight.mT + bias.unsqueeze(1), prompt, weight, bias, kl
+
+
+def _start_prompt(call: InnerCall) -> tuple[Tensor, Tensor]:
+    if call.noise is not None:
+        assert call.mu is not None
+        assert call.rho is not None
+        return sample(call.mu, call.rho, call.noise, call.prior)
+    tasks = call.support.shape[0]
+    prompt = call.support.new_empty(0) if call.prompt is None else call.prompt
+    return prompt.expand(tasks, prompt.shape[-1]), call.support.new_zeros(tasks)
