@@ -1,0 +1,159 @@
+"""The module that owns the parameters of `inner_step`, for any backbone."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from uapml_ext.errors import UapmlError
+from uapml_ext.ops import Adapted, inner_step
+from uapml_ext.settings import Settings, setting
+
+
+@dataclass(frozen=True, kw_only=True)
+class HeadSettings(Settings):
+    """How a `PromptedHead` is built and how it adapts."""
+
+    start: Literal["means", "learned"] = setting(
+        "means", "Start the head from the class means, or from meta-learned weights."
+    )
+    mean_scale: float = setting(0.25, "Initial scale k of the class-mean start.", least=0)
+    hidden: int = setting(0, "Width of a linear layer before the merge; 0 for none.", least=0)
+    merge: Literal["gate", "shift"] = setting("gate", "How the prompt acts on the features.")
+    prompt_size: int = setting(64, "Dimensions of the prompt; 0 for no prompt.", least=0)
+    prompt_init: Literal["unit", "linear"] = setting(
+        "unit", "Draw prompt_weight from N(0, 1/P), or as nn.Linear on [features, prompt] does."
+    )
+    rho_init: float = setting(-2.0, "Initial rho; the posterior's deviation is softplus(rho).")
+    prior_weight: float = setting(0.5, "Weight of the prior's narrow Gaussian.", least=0, most=1)
+    prior_narrow: float = setting(1.0, "Deviation of the prior's narrow Gaussian.", least=1e-6)
+    prior_wide: float = setting(3.0, "Deviation of the prior's wide Gaussian.", least=1e-6)
+    inner_steps: int = setting(4, "Gradient steps on each support set.", least=0, at_test=True)
+    head_lr: float = setting(0.01, "The head's inner rate.", least=0, at_test=True)
+    prompt_lr: float = setting(1.0, "The prompt's inner rate.", least=0, at_test=True)
+    train_modulation: Literal["none", "soft", "hard"] = setting(
+        "soft", "How uncertainty sets the prompt's rate in training."
+    )
+    modulation: Literal["none", "soft", "hard", "frozen"] = setting(
+        "soft", "The same at test; frozen sets the prompt's rate to zero.", at_test=True
+    )
+    soft_gain: float = setting(
+        8.0,
+        "Factor on prompt_lr under soft modulation; about 1/sigma keeps the mean rate.",
+        least=0,
+        at_test=True,
+    )
+    gamma: float | None = setting(
+        None, "Signal-to-noise threshold of hard modulation; unset adapts half.", at_test=True
+    )
+    sample_at_test: bool = setting(
+        False, "Sample the prompt at test, instead of taking the posterior mean.", at_test=True
+    )
+    first_order: bool = setting(False, "Treat each inner gradient as a constant.")
+
+
+class PromptedHead(nn.Module):
+    """A classifier that adapts a Bayesian prompt and a linear head to each support set.
+
+    In training mode it samples the prompt (UAPML's Algorithm 1). In evaluation mode it follows
+    the test settings (Algorithm 2), which by default start from the posterior mean.
+
+    Args:
+        features: Width of the backbone's output.
+        ways: Classes in a task. With the class-mean start, a call may give another number.
+        settings: The settings to start from; the defaults if None.
+        **changes: Fields of `HeadSettings` to change, such as `merge="shift"`.
+    """
+
+    def __init__(
+        self, features: int, ways: int, settings: HeadSettings | None = None, **changes: Any
+    ) -> None:
+        super().__init__()
+        self.settings = settings = replace(settings or HeadSettings(), **changes)
+        self.features, self.ways = features, ways
+        width, size = settings.hidden or features, settings.prompt_size
+        self.projection = nn.Linear(features, width) if settings.hidden else None
+
+        self.head_weight = self.head_bias = self.mean_scale = None
+        if settings.start == "learned":
+            layer = nn.Linear(width, ways)
+            self.head_weight, self.head_bias = layer.weight, layer.bias
+        else:
+            self.mean_scale = nn.Parameter(torch.tensor(settings.mean_scale))
+
+        self.mu = self.rho = self.prompt_weight = None
+        if size:
+            self.mu = nn.Parameter(torch.zeros(size))
+            self.rho = nn.Parameter(torch.full((size,), settings.rho_init))
+            self.prompt_weight = nn.Parameter(torch.empty(width, size))
+            if settings.prompt_init == "unit":
+                nn.init.normal_(self.prompt_weight, std=1 / math.sqrt(size))
+            else:
+                bound = 1 / math.sqrt(features + size)
+                nn.init.uniform_(self.prompt_weight, -bound, bound)
+
+        # Worked out once, since a whole call takes only a fraction of a millisecond.
+        self._train_options = _options(settings, settings.train_modulation)
+        self._test_options = _options(settings, settings.modulation)
+
+    def forward(
+        self,
+        support: Tensor,  # [B, N, features] or [N, features]
+        labels: Tensor,  # [B, N] or [N]; -100 marks padding
+        query: Tensor | None = None,  # [B, Q, features] or [Q, features]
+        *,
+        ways: int | None = None,
+        generator: torch.Generator | None = None,
+    ) -> Adapted:
+        """Adapt to each support set and classify its queries."""
+        if ways is None:
+            ways = self.ways
+        elif ways != self.ways and self.mean_scale is None:
+            raise UapmlError(
+                f"ways is {ways} but the head was learned for {self.ways} classes; "
+                f"use {self.ways} ways, or train with start=means"
+            )
+        projection = self.projection
+        if projection is not None:
+            support = projection(support)
+            query = None if query is None else projection(query)
+        mu = self.mu
+        return inner_step(
+            support,
+            labels,
+            query,
+            head_weight=self.head_weight,
+            head_bias=self.head_bias,
+            ways=ways,
+            mean_scale=self.mean_scale,
+            mu=mu,
+            rho=self.rho,
+            prompt_weight=self.prompt_weight,
+            prompt=None if self.training or self.settings.sample_at_test else mu,
+            generator=generator,
+            **(self._train_options if self.training else self._test_options),
+        )
+
+    def extra_repr(self) -> str:
+        return f"features={self.features}, ways={self.ways}, start={self.settings.start}"
+
+
+def _options(settings: HeadSettings, modulation: str) -> dict[str, Any]:
+    """The arguments of `inner_step` that are the same in every call."""
+    options: dict[str, Any] = {
+        "steps": settings.inner_steps,
+        "lr": settings.head_lr,
+        "first_order": settings.first_order,
+    }
+    if settings.prompt_size:
+        gain = {"frozen": 0.0, "soft": settings.soft_gain}.get(modulation, 1.0)
+        options.update(
+            prompt_lr=gain * settings.prompt_lr,
+            merge=settings.merge,
+            modulation="none" if modulation == "frozen" else modulation,
+            gamma=settings.gamma,
+            prior=(settings.prior_weight, settings.prior_narrow, settings.prior_wide),
+        )
+    return options
