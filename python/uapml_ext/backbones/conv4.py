@@ -31,7 +31,7 @@ class Conv4(nn.Module):
         super().__init__()
         inputs = [in_channels] + [width] * (_BLOCKS - 1)
         self.blocks = nn.Sequential(*(Block(channels, width) for channels in inputs))
-        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.to(memory_format=torch.channels_last)
 
     def forward(self, images: Tensor) -> Tensor:
         if images.dim() != 4:

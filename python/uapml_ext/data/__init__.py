@@ -1,0 +1,17 @@
+"""Data sets of labelled images, and the episodes drawn from them."""
+
+from uapml_ext.data.episodes import Batch, Episodes, EpisodeSampler
+from uapml_ext.data.image_set import ImageSet
+from uapml_ext.data.loading import Source, load_set, load_sets
+from uapml_ext.data.mixture import Mixture
+
+__all__ = [
+    "Batch",
+    "EpisodeSampler",
+    "Episodes",
+    "ImageSet",
+    "Mixture",
+    "Source",
+    "load_set",
+    "load_sets",
+]

@@ -1,0 +1,98 @@
+"""One data set in memory, and the split of its classes."""
+
+import hashlib
+import json
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from uapml_ext.errors import UapmlError
+
+Pixels = NDArray[np.uint8]
+Indices = NDArray[np.int64]
+
+SPLITS = ("train", "val", "test")
+SPLIT_NAMES = {
+    **{split: split for split in SPLITS},
+    "training": "train",
+    "valid": "val",
+    "validation": "val",
+    "testing": "test",
+    # Omniglot's own archives.
+    "images_background": "train",
+    "images_evaluation": "test",
+}
+_VAL_SHARE, _TEST_SHARE = 0.16, 0.20
+
+
+@dataclass(frozen=True, eq=False)
+class ImageSet:
+    """Labelled images, held once as bytes."""
+
+    name: str
+    images: Pixels = field(repr=False)  # [n, H, W, 1 or 3]
+    labels: Indices = field(repr=False)  # [n], into class_names
+    class_names: tuple[str, ...] = field(repr=False)
+    class_split: tuple[str, ...] | None = field(default=None, repr=False)  # one of SPLITS a class
+    path: Path | None = None  # absolute; None for a set made in memory
+
+    def __post_init__(self) -> None:
+        if problem := self._problem():
+            raise UapmlError(f"{self.path or self.name}: {problem}")
+
+    def with_split(self, seed: int, known: Mapping[str, str] | None = None) -> Self:
+        """This set with every class in a split.
+
+        Without a split of its own, classes go 64/16/20 by the seed. One that has no validation
+        classes gives up a fifth of its training classes. Classes in `known` go where it says.
+        """
+        split = np.array(self.class_split or ["train"] * len(self.class_names), dtype=object)
+        pool = np.random.default_rng(seed).permutation(np.flatnonzero(split == "train"))
+        if len(pool) == len(split):
+            test, val = round(_TEST_SHARE * len(pool)), round(_VAL_SHARE * len(pool))
+            split[pool[:test]], split[pool[test : test + val]] = "test", "val"
+        elif "val" not in split:
+            split[pool[: round(_VAL_SHARE / (1 - _TEST_SHARE) * len(pool))]] = "val"
+        chosen = zip(self.class_names, split, strict=True)
+        return replace(self, class_split=tuple((known or {}).get(name, s) for name, s in chosen))
+
+    def fingerprint(self) -> str:
+        """A digest of the pixels, labels and class names."""
+        digest = hashlib.sha256(json.dumps([self.images.shape, self.class_names]).encode())
+        digest.update(self.labels.astype("<i8").tobytes())
+        digest.update(np.ascontiguousarray(self.images).data)
+        return digest.hexdigest()
+
+    def _problem(self) -> str | None:
+        images, labels, classes = self.images, self.labels, len(self.class_names)
+        if images.dtype != np.uint8 or images.ndim != 4 or images.shape[3] not in (1, 3):
+            return f"images is {images.dtype} {images.shape}; expected uint8 [n, H, W, 1 or 3]"
+        if images.size == 0:
+            return f"images has shape {images.shape}, which holds no pixels"
+        if labels.shape != images.shape[:1] or labels.dtype.kind not in "iu":
+            return (
+                f"labels is {labels.dtype} {labels.shape} but there are {len(images)} images; "
+                "expected one whole number for each"
+            )
+        if labels.min() < 0 or labels.max() >= classes:
+            return (
+                f"labels run from {labels.min()} to {labels.max()} but there are {classes} class "
+                f"names; expected 0 to {classes - 1}"
+            )
+        name, count = Counter(self.class_names).most_common(1)[0]
+        if count > 1:
+            return f"{count} classes are named {name!r}; give each its own name"
+        if self.class_split is None:
+            return None
+        if len(self.class_split) != classes:
+            return (
+                f"class_split has {len(self.class_split)} entries; expected {classes}, one a class"
+            )
+        if unknown := sorted(set(self.class_split) - set(SPLITS)):
+            return f"class_split holds {unknown[0]!r}; expected train, val or test"
+        return None

@@ -1,0 +1,67 @@
+"""Loading data sets of any kind at one image size."""
+
+import os
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Protocol
+
+from uapml_ext.data.arrays import ImageArrays
+from uapml_ext.data.folders import ImageFiles
+from uapml_ext.data.image_set import ImageSet
+from uapml_ext.data.images import resized
+from uapml_ext.errors import UapmlError
+
+Source = str | os.PathLike[str] | ImageSet
+
+# Anything larger is taken for a photo, and gets miniImageNet's size.
+_LARGEST_OWN_SIZE, _PHOTO_SIZE = 128, 84
+
+
+class _Reader(Protocol):
+    def own_size(self) -> int: ...
+    def load(self, size: int, show: bool) -> ImageSet: ...
+
+
+def load_set(source: Source, image_size: int | None = None, *, progress: bool = False) -> ImageSet:
+    """A folder, zip or .npz file as square images, by default at their own size."""
+    return load_sets([source], image_size, progress=progress)[0]
+
+
+def load_sets(
+    sources: Source | Sequence[Source], image_size: int | None = None, *, progress: bool = False
+) -> list[ImageSet]:
+    """Several data sets at one size, by default the smallest of their own sizes."""
+    if isinstance(sources, str | os.PathLike | ImageSet):
+        sources = [sources]
+    if not sources:
+        raise UapmlError("no data set was given; name a folder, a zip or an .npz file as data")
+    with ExitStack() as resources:
+        readers = [_reader(source, resources) for source in sources]
+        if image_size is None:
+            own_size = min(reader.own_size() for reader in readers)
+            image_size = own_size if own_size <= _LARGEST_OWN_SIZE else _PHOTO_SIZE
+        return [reader.load(image_size, progress) for reader in readers]
+
+
+@dataclass
+class _InMemory:
+    data: ImageSet
+
+    def own_size(self) -> int:
+        return max(self.data.images.shape[1:3])
+
+    def load(self, size: int, show: bool) -> ImageSet:
+        return replace(self.data, images=resized(self.data.name, self.data.images, size, show))
+
+
+def _reader(source: Source, resources: ExitStack) -> _Reader:
+    if isinstance(source, ImageSet):
+        return _InMemory(source)
+    path = Path(os.path.abspath(Path(source).expanduser()))
+    if not path.exists():
+        raise UapmlError(f"{path} does not exist; name a folder, a zip or an .npz file as data")
+    if path.suffix.lower() == ".npz" and path.is_file():
+        return ImageArrays(path)
+    return ImageFiles(path, resources)

@@ -1,0 +1,50 @@
+"""Several data sets behind one numbering of their images and classes."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from uapml_ext.data.image_set import ImageSet, Indices
+from uapml_ext.errors import UapmlError
+
+_LUMA = np.array([0.299, 0.587, 0.114], np.float32)
+
+
+class Mixture:
+    """Data sets of one image size, whose pixels stay where they are.
+
+    Args:
+        sets: The data sets.
+        channels: 1 or 3; by default 3 if any set has colour. Grey images are repeated over three
+            channels, and colour ones turned grey for one.
+    """
+
+    def __init__(self, sets: Sequence[ImageSet], channels: int | None = None) -> None:
+        sizes = {data.images.shape[1:3] for data in sets}
+        if len(sizes) != 1:
+            raise UapmlError(f"the data sets have sizes {sorted(sizes)}; load them with load_sets")
+        self.sets = tuple(sets)
+        self.size = sizes.pop()
+        self.channels = channels or max(data.images.shape[3] for data in sets)
+        uses = Counter(data.name for data in sets)
+        self.names = tuple(
+            data.name if uses[data.name] == 1 else f"{data.name} ({number})"
+            for number, data in enumerate(sets, 1)
+        )
+        self.class_names = tuple(name for data in sets for name in data.class_names)
+        self.first_image = np.cumsum([0, *(len(data.images) for data in sets)])
+        self.first_class = np.cumsum([0, *(len(data.class_names) for data in sets)])
+
+    def images(self, index: Indices, device: torch.device | str = "cpu") -> Tensor:
+        """The numbered images as floats from 0 to 1: [*index.shape, channels, H, W]."""
+        pixels = np.empty((*index.shape, *self.size, self.channels), np.uint8)
+        for data, first in zip(self.sets, self.first_image, strict=False):
+            here = (index >= first) & (index < first + len(data.images))
+            chosen = data.images[index[here] - first]
+            if chosen.shape[3] > self.channels:
+                chosen = np.rint(chosen @ _LUMA)[..., None]
+            pixels[here] = chosen
+        return torch.from_numpy(pixels).to(device).movedim(-1, -3) / 255
