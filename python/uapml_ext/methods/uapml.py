@@ -1,0 +1,72 @@
+"""UAPML, from "Meta-Knowledge Extraction: Uncertainty-Aware Prompted Meta-Learning".
+
+The backbone is shared by all tasks and never adapts. Each task adapts a prompt, drawn from a
+learned posterior, and a linear head.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
+
+from uapml_ext.data import Batch
+from uapml_ext.head import HeadSettings, PromptedHead
+from uapml_ext.methods.base import Method, Outcome
+from uapml_ext.settings import setting
+
+
+@dataclass(frozen=True, kw_only=True)
+class UapmlSettings(HeadSettings):
+    kl_weight: float = setting(1e-4, "Weight of the KL term in the outer loss.", least=0)
+
+
+class Uapml(Method):
+    settings_type = UapmlSettings
+    recipes: ClassVar[Mapping[str, Mapping[str, Any]]] = {
+        "default": {},
+        # Spelled out in full, so that it stays the paper's when the defaults move.
+        "paper": {
+            "iterations": 10_000,
+            "tasks": 4,
+            "queries": 15,
+            "lr": 0.001,
+            "schedule": "constant",
+            "start": "learned",
+            "hidden": 128,
+            "merge": "shift",
+            "prompt_size": 64,
+            "prompt_init": "linear",
+            "inner_steps": 4,
+            "head_lr": 0.01,
+            "prompt_lr": 0.01,
+            "train_modulation": "none",
+            "modulation": "soft",
+            "soft_gain": 1.0,
+            "sample_at_test": True,
+            "first_order": False,
+            "kl_weight": 1.0,
+        },
+    }
+
+    def __init__(
+        self, backbone: nn.Module, features: int, ways: int, settings: UapmlSettings
+    ) -> None:
+        super().__init__(backbone, features, ways, settings)
+        self.head = PromptedHead(features, ways, settings)
+        self.kl_weight = settings.kl_weight
+
+    def forward(self, batch: Batch) -> Outcome:
+        """Algorithm 1: sample a prompt for each task, adapt, and take the negative ELBO."""
+        images = torch.cat([batch.support, batch.query], 1)
+        features = self.embed(images.flatten(0, 1)).unflatten(0, images.shape[:2])
+        support, query = features.tensor_split([batch.labels.shape[1]], 1)
+        adapted = self.head(support, batch.labels, query)
+        error = cross_entropy(adapted.logits.flatten(0, 1), batch.query_labels.flatten())
+        return Outcome(error + self.kl_weight * adapted.kl.mean(), adapted.logits)
+
+    def predict(self, support: Tensor, labels: Tensor, query: Tensor, ways: int) -> Tensor:
+        """Algorithm 2: adapt, with the prompt's rates modulated by its uncertainty."""
+        return self.head(support, labels, query, ways=ways).logits

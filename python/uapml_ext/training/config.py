@@ -1,0 +1,125 @@
+"""What defines a run: its settings and its data. This is the content of run.json."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any, Self
+
+from uapml_ext.backbones import BACKBONES, build_backbone
+from uapml_ext.data import ImageSet, Mixture, Source, load_sets
+from uapml_ext.errors import UapmlError
+from uapml_ext.methods import Method, method_named
+from uapml_ext.settings import Settings, check_known
+from uapml_ext.training.options import TrainSettings
+
+
+def resolve(given: Mapping[str, Any]) -> tuple[TrainSettings, Settings]:
+    """The shared settings and the method's own: those given, else the recipe's, else defaults."""
+    named = TrainSettings.among(given)
+    method = method_named(named.method)
+    check_known("setting", given, [*TrainSettings.specs(), *method.settings_type.specs()])
+    check_known(f"{named.method} recipe", [named.recipe], method.recipes)
+    values = {**method.recipes[named.recipe], **given}
+    settings = TrainSettings.among(values)
+    check_known("backbone", [settings.backbone], BACKBONES)
+    return settings, method.settings_type.among(values)
+
+
+@dataclass(frozen=True)
+class DataRecord:
+    """What a run remembers of a data set."""
+
+    name: str
+    path: str | None
+    fingerprint: str
+    split: dict[str, str]  # by class name
+
+    @classmethod
+    def of(cls, data: ImageSet) -> Self:
+        split = dict(zip(data.class_names, data.class_split or (), strict=True))
+        return cls(data.name, str(data.path) if data.path else None, data.fingerprint(), split)
+
+
+@dataclass(frozen=True)
+class RunConfig:
+    settings: TrainSettings  # with image_size filled in
+    method_settings: Settings
+    channels: int
+    data: tuple[DataRecord, ...]
+
+    @classmethod
+    def from_saved(cls, saved: Mapping[str, Any]) -> Self:
+        settings = TrainSettings.from_saved(saved["settings"])
+        return cls(
+            settings,
+            method_named(settings.method).settings_type.from_saved(saved["method_settings"]),
+            int(saved["channels"]),
+            tuple(DataRecord(**record) for record in saved["data"]),
+        )
+
+    def build(self) -> Method:
+        """The run's model, with fresh weights."""
+        settings = self.settings
+        assert settings.image_size is not None
+        backbone, features = build_backbone(settings.backbone, self.channels, settings.image_size)
+        method = method_named(settings.method)
+        return method(backbone, features, settings.ways, self.method_settings)
+
+    def for_test(self, changes: Mapping[str, Any]) -> Self:
+        """This run with some of the method's test-time settings changed."""
+        specs = self.method_settings.specs()
+        check_known("test-time setting", changes, [name for name in specs if specs[name].at_test])
+        return replace(self, method_settings=replace(self.method_settings, **changes))
+
+    def check_settings(self, given: Mapping[str, Any]) -> None:
+        """Refuse any given setting that is not the run's."""
+        saved = asdict(self.settings) | asdict(self.method_settings)
+        check_known("setting", given, saved)
+        differences = [
+            f"{name} is {value!r} but the run has {saved[name]!r}"
+            for name, value in given.items()
+            if value != saved[name] and (name, value) != ("image_size", None)
+        ]
+        if differences:
+            raise UapmlError(
+                f"cannot resume: {', and '.join(differences)}; leave a setting out to keep the "
+                "run's, or train into a new folder"
+            )
+
+    def mixture(self, sources: Source | Sequence[Source], progress: bool) -> Mixture:
+        """Any data sets as the model expects them. The run's own classes keep their split."""
+        sets = load_sets(sources, self.settings.image_size, progress=progress)
+        seed = self.settings.seed
+        return Mixture(
+            [data.with_split(seed, self._split_of(data)) for data in sets], self.channels
+        )
+
+    def own_mixture(self, sources: Source | Sequence[Source] | None, progress: bool) -> Mixture:
+        """The run's own data, from where it was or from `sources`, given that it is unchanged."""
+        if not sources:
+            sources = [record.path for record in self.data if record.path]
+            if len(sources) < len(self.data):
+                raise UapmlError("the run was trained on data in memory; pass it again as data")
+        mixture = self.mixture(sources, progress)
+        if len(mixture.sets) != len(self.data):
+            raise UapmlError(
+                f"data names {len(mixture.sets)} sets but the run has {len(self.data)} "
+                f"({', '.join(record.name for record in self.data)}); name the same ones"
+            )
+        for data, record in zip(mixture.sets, self.data, strict=True):
+            if data.fingerprint() != record.fingerprint:
+                changed = sorted(set(data.class_names) ^ record.split.keys())
+                what = f"classes, such as {changed[0]!r}," if changed else "images or labels"
+                raise UapmlError(
+                    f"{data.path or data.name} has other {what} than the {record.name} that the "
+                    "run was trained on; restore it, or name it as data to evaluate it as it is"
+                )
+        return mixture
+
+    def _split_of(self, data: ImageSet) -> dict[str, str] | None:
+        """The stored split of the set that `data` is, even if it was moved or has grown."""
+        fingerprint, names = data.fingerprint(), set(data.class_names)
+        matches = [record for record in self.data if record.fingerprint == fingerprint]
+        matches += [record for record in self.data if record.path == str(data.path)]
+        if data.class_split is None:
+            matches += [r for r in self.data if r.split.keys() == names or r.name == data.name]
+        return matches[0].split if matches else None

@@ -1,0 +1,43 @@
+"""The settings of training and evaluation that every method shares. No torch here."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from uapml_ext.settings import Settings, setting
+
+_LARGEST_SEED = 2**63 - 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainSettings(Settings):
+    method: str = setting("uapml", "The few-shot method; `uapml info` lists them.")
+    recipe: str = setting("default", "The method's set of defaults: default or paper.")
+    backbone: str = setting("conv4", "The network that embeds images.")
+    ways: int = setting(5, "Classes in a task.", least=2)
+    shots: int = setting(1, "Support images for each class.", least=1)
+    queries: int = setting(15, "Query images for each class.", least=1)
+    tasks: int = setting(4, "Tasks in an iteration.", least=1)
+    iterations: int = setting(2000, "Steps of the outer loop.", least=1)
+    lr: float = setting(0.003, "Adam's peak rate in the outer loop.", least=0, most=1e30)
+    schedule: Literal["cosine", "constant"] = setting(
+        "cosine", "The outer rate's course: a short warm-up and cosine decay, or constant."
+    )
+    image_size: int | None = setting(
+        None, "Side of the square images; by default the data's own, or 84 above 128 px.", least=1
+    )
+    val_every: int = setting(100, "Iterations between validations and checkpoints.", least=1)
+    val_episodes: int = setting(400, "Episodes in a validation; 0 for no validation.", least=0)
+    seed: int = setting(
+        0, "Seed of the weights, episodes, noise and class split.", least=0, most=_LARGEST_SEED
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvalSettings(Settings):
+    split: Literal["train", "val", "test"] = setting("test", "The classes to draw from.")
+    ways: int | None = setting(None, "Classes in an episode; by default the run's.", least=2)
+    shots: int | None = setting(None, "Support images a class; by default the run's.", least=1)
+    queries: int | None = setting(None, "Query images a class; by default the run's.", least=1)
+    episodes: int = setting(1000, "Episodes, shared evenly among the data sets.", least=2)
+    checkpoint: Literal["best", "latest"] = setting("best", "The weights to evaluate.")
+    seed: int = setting(0, "Seed of the episodes and noise.", least=0, most=_LARGEST_SEED)

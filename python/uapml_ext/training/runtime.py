@@ -1,0 +1,31 @@
+"""The device that a run uses, and the seeding of its noise."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from uapml_ext.data.draws import derive
+from uapml_ext.errors import UapmlError
+
+
+def pick_device(name: str) -> torch.device:
+    """The named device, given that it works. "auto" is a CUDA GPU if there is one."""
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        probe = torch.zeros((), device=name)
+        probe.item()
+    except (RuntimeError, AssertionError, ImportError) as error:
+        cause = str(error).splitlines()[0].split(". ")[0]
+        raise UapmlError(f"device {name!r} cannot be used ({cause}); try cpu or auto") from error
+    return probe.device
+
+
+@contextmanager
+def seeded(device: torch.device, seed: int, stream: int = 0) -> Iterator[None]:
+    """Seed torch's default generators within the block, and put them back after it."""
+    devices = [] if device.type == "cpu" else [device]
+    with torch.random.fork_rng(devices, device_type=device.type):
+        torch.manual_seed(int(derive(seed, stream)[0]))
+        yield

@@ -1,0 +1,92 @@
+"""A model's accuracy on episodes, with each image embedded once."""
+
+import math
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from rich.progress import Progress
+from torch import Tensor
+
+from uapml_ext.data import EpisodeSampler, Mixture
+from uapml_ext.data.image_set import Indices
+from uapml_ext.errors import DivergedError
+from uapml_ext.methods import Method
+from uapml_ext.training.runtime import seeded
+
+# These bound the working memory: Conv4's first block makes 64 floats of each pixel.
+_PIXELS_AT_ONCE = 2**16
+_VALUES_AT_ONCE = 2**22
+_DRAWS_AT_ONCE = 1024
+
+
+@dataclass(frozen=True)
+class Score:
+    """Mean accuracy over episodes and the half-width of its 95% interval, as fractions."""
+
+    accuracy: float
+    ci95: float
+    episodes: int
+
+    @classmethod
+    def of(cls, accuracies: NDArray[np.float64]) -> Self:
+        count = len(accuracies)
+        # One episode says nothing of the spread.
+        ci95 = 1.96 * accuracies.std(ddof=1) / math.sqrt(count) if count > 1 else 1.0
+        return cls(float(accuracies.mean()), float(ci95), count)
+
+    def __str__(self) -> str:
+        return f"{self.accuracy:.2%} +/- {self.ci95:.2%}"
+
+
+@torch.no_grad()
+def episode_accuracies(
+    model: Method,
+    sampler: EpisodeSampler,
+    episodes: int,
+    *,
+    seed: int,
+    device: torch.device,
+    progress: Progress,
+) -> NDArray[np.float64]:
+    """The accuracy on each of the sampler's first episodes, for a model in evaluation mode."""
+    used = np.zeros(sampler.mixture.first_image[-1], bool)
+    for indices in _chunks(episodes, _DRAWS_AT_ONCE):
+        drawn = sampler.sample(indices)
+        used[drawn.support] = used[drawn.query] = True
+    table = _embed(model, sampler.mixture, np.flatnonzero(used), device, progress)
+    row = used.cumsum() - 1
+
+    def fetch(index: Indices) -> Tensor:
+        return table[torch.from_numpy(row[index]).to(device)]
+
+    examples = sampler.ways * (sampler.shots + sampler.queries)
+    chunks = _chunks(episodes, _VALUES_AT_ONCE // (examples * table[0].numel()))
+    accuracies = np.empty(episodes)
+    with seeded(device, seed):
+        for indices in chunks:
+            batch = sampler.sample(indices).batch(device, fetch)
+            logits = model.predict(batch.support, batch.labels, batch.query, sampler.ways)
+            if logits.isnan().any():
+                raise DivergedError("the model predicts NaN; lower its inner or outer rates")
+            accuracies[indices] = (logits.argmax(2) == batch.query_labels).cpu().numpy().mean(1)
+    return accuracies
+
+
+def _embed(
+    model: Method, mixture: Mixture, index: Indices, device: torch.device, progress: Progress
+) -> Tensor:
+    task = progress.add_task("Embedding", total=len(index))
+    parts = []
+    for rows in _chunks(len(index), _PIXELS_AT_ONCE // math.prod(mixture.size)):
+        parts.append(model.embed(mixture.images(index[rows], device)))
+        progress.advance(task, len(rows))
+    progress.remove_task(task)
+    return torch.cat(parts)
+
+
+def _chunks(count: int, size: int) -> list[range]:
+    size = max(size, 1)
+    return [range(start, min(start + size, count)) for start in range(0, count, size)]
