@@ -5,7 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from uapml_ext import backbones as backbones
+    from uapml_ext import data as data
     from uapml_ext import reference as reference
+    from uapml_ext.demo import run_demo as run_demo
+    from uapml_ext.environment import info as info
     from uapml_ext.errors import UapmlError as UapmlError
     from uapml_ext.head import HeadSettings as HeadSettings
     from uapml_ext.head import PromptedHead as PromptedHead
@@ -13,18 +16,26 @@ if TYPE_CHECKING:
     from uapml_ext.ops import inner_step as inner_step
     from uapml_ext.ops import modulated_update as modulated_update
     from uapml_ext.ops import sample_prompt as sample_prompt
+    from uapml_ext.training.evaluation import evaluate as evaluate
+    from uapml_ext.training.run import Run as Run
+    from uapml_ext.training.trainer import train as train
 
 # Each name is imported on first use, so that `uapml --help` does not load torch.
 _EXPORTS = {
     "Adapted": "ops",
     "HeadSettings": "head",
     "PromptedHead": "head",
+    "Run": "training.run",
     "UapmlError": "errors",
+    "evaluate": "training.evaluation",
+    "info": "environment",
     "inner_step": "ops",
     "modulated_update": "ops",
+    "run_demo": "demo",
     "sample_prompt": "ops",
+    "train": "training.trainer",
 }
-_SUBMODULES = ("backbones", "ops", "reference")
+_SUBMODULES = ("backbones", "data", "ops", "reference")
 
 __all__ = [*_EXPORTS, *_SUBMODULES]
 

@@ -1,0 +1,150 @@
+"""The subcommands. They reach torch only through lazy exports, so `--help` stays quick."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import uapml_ext
+from uapml_ext.cli.flags import given_settings, with_flags
+from uapml_ext.training.options import EvalSettings, TrainSettings
+
+app = typer.Typer(
+    help="Few-shot learning on fused kernels. Start with `uapml demo`.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+Data = Annotated[
+    list[str] | None,
+    typer.Option(metavar="SET", help="A folder, zip or .npz of labelled images; repeat to mix."),
+]
+Device = Annotated[str, typer.Option(help="cpu, cuda, cuda:1, mps, or auto for CUDA if present.")]
+InnerSteps = Annotated[int | None, typer.Option(help="Short for --set inner_steps=N.")]
+Assignments = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--set", metavar="NAME=VALUE", help="A setting of the method; see `uapml info METHOD`."
+    ),
+]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+Quiet = Annotated[bool, typer.Option("--quiet", help="Show no progress.")]
+
+
+@app.command()
+def demo(
+    out: Annotated[
+        Path | None, typer.Option(help="The picture to write. Default: uapml-demo.png.")
+    ] = None,
+    device: Device = "auto",
+    quiet: Quiet = False,
+) -> None:
+    """Meta-train on synthetic handwriting, test on unseen characters, and draw an episode."""
+    result = uapml_ext.run_demo(out, device=device, progress=not quiet)
+    print("5-way 1-shot accuracy on unseen synthetic characters (chance is 20%)")
+    print(f"  before meta-training  {result.before}")
+    print(f"  after meta-training   {result.after}")
+    print(f"One episode is drawn in {result.picture}")
+
+
+@app.command()
+@with_flags(TrainSettings)
+def train(
+    *,
+    data: Data = None,
+    out: Annotated[Path, typer.Option(metavar="RUN", help="A new or empty folder for the run.")],
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Carry on the run, with its own settings and data.")
+    ] = False,
+    device: Device = "auto",
+    quiet: Quiet = False,
+    inner_steps: InnerSteps = None,
+    assignments: Assignments = None,
+    **flags: Any,
+) -> None:
+    """Meta-train a model and save it as a run."""
+    given = given_settings({**flags, "inner_steps": inner_steps}, assignments)
+    try:
+        result = uapml_ext.train(
+            data, out, resume=resume, device=device, progress=not quiet, **given
+        )
+    except KeyboardInterrupt:
+        typer.echo("interrupted; --resume carries on from the latest checkpoint", err=True)
+        raise typer.Exit(130) from None
+    best = result.best
+    print(f"Saved {result.history[-1].iteration} iterations in {result.folder}")
+    if best.val_accuracy is not None:
+        print(
+            f"Best validation accuracy {best.val_accuracy:.2%} +/- {best.val_ci95:.2%}, "
+            f"at iteration {best.iteration}"
+        )
+
+
+@app.command()
+@with_flags(EvalSettings)
+def evaluate(
+    run: Annotated[Path, typer.Argument(help="The folder that `uapml train` wrote.")],
+    *,
+    data: Data = None,
+    as_json: Json = False,
+    device: Device = "auto",
+    quiet: Quiet = False,
+    modulation: Annotated[
+        str | None,
+        typer.Option(
+            metavar="none|soft|hard|frozen",
+            help="The prompt's rates; frozen sets them to zero. Default: the run's.",
+        ),
+    ] = None,
+    inner_steps: InnerSteps = None,
+    assignments: Assignments = None,
+    **flags: Any,
+) -> None:
+    """Measure a run's accuracy on unseen classes, with its 95% interval."""
+    flags |= {"modulation": modulation, "inner_steps": inner_steps}
+    given = given_settings(flags, assignments)
+    result = uapml_ext.evaluate(run, data, device=device, progress=not quiet, **given)
+    if as_json:
+        print(json.dumps(asdict(result)))
+        return
+    print(f"Accuracy {result} (95% interval)")
+    if len(result.data_sets) > 1:
+        _print_rows({f"  {name}": str(score) for name, score in result.data_sets.items()})
+    print(
+        "{ways}-way {shots}-shot, {queries} queries a class, {episodes} episodes of {split} "
+        "classes, {image_size} px, seed {seed}, {checkpoint} checkpoint "
+        "(iteration {iteration})".format(**result.protocol)
+    )
+
+
+@app.command()
+def info(
+    method: Annotated[
+        str | None, typer.Argument(help="List this method's settings instead.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Show versions, the kernels in use and the methods, or one method's settings."""
+    facts = uapml_ext.info(method)
+    if as_json:
+        print(json.dumps(facts))
+    else:
+        _print_rows({name: _describe(value) for name, value in facts.items()})
+
+
+def _describe(value: object) -> str:
+    if isinstance(value, list | tuple):
+        return ", ".join(map(str, value)) or "none"
+    if isinstance(value, dict):
+        return "; ".join(f"{key}: {_describe(item)}" for key, item in value.items())
+    return value if isinstance(value, str) else json.dumps(value)
+
+
+def _print_rows(rows: dict[str, str]) -> None:
+    width = max(map(len, rows))
+    for name, text in rows.items():
+        print(f"{name:{width}}  {text}")
