@@ -1,0 +1,305 @@
+// The inner loop's exact adjoint: from the queries, back through every step, to the start.
+#pragma once
+
+#include "algorithms/inner_tasks.h"
+
+namespace uapml::UAPML_TARGET {
+
+template <class T>
+class Algorithm<InnerBackward<T>> : public InnerTasks<T> {
+  using Base = InnerTasks<T>;
+  using Base::C, Base::H, Base::P, Base::gate, Base::rates, Base::shift, Base::tape;
+  using typename Base::Examples;
+
+ public:
+  UAPML_INLINE Algorithm(const InnerBackward<T>& problem, int group, Arena& arena)
+      : Base(problem, group, arena),
+        p(problem),
+        prompted_(p.merge != Merge::none),
+        prompt_bar_(arena.matrix<T>(group, P)),
+        rate_bar_(arena.matrix<T>(group, P)),
+        gs_bar_(arena.matrix<T>(group, P)),
+        u_bar_(arena.matrix<T>(group, H)),
+        gu_bar_(arena.matrix<T>(group, H)),
+        weight_bar_(arena.matrix<T>(Index(group) * C, H)),
+        bias_bar_(arena.matrix<T>(group, C)),
+        features_bar_(arena.matrix<T>(p.support_bar ? Index(group) * p.examples : 0, H)),
+        lr_terms_(arena.matrix<T>(group, Index(H) + C)),
+        scores_(arena.matrix<T>(2 * C, p.examples)),
+        heads_(arena.matrix<T>(2 * C, H)),
+        moment_(arena.matrix<T>(C, H)),
+        slope_(arena.matrix<T>(shift ? most(p.examples, this->chunk) : 0, H)),
+        per_class_(arena.vector<T>(C)) {}
+
+  template <class Team>
+  UAPML_KERNEL void run(Team& team, int first, int count) const {
+    rates.prepare(team);
+    team.each(count, P, [&](int slot, auto at) {
+      at.store(prompt_bar_[slot], load_or_zero(at, p.out_bar.prompt, first + slot));
+      at.store(rate_bar_[slot], at.all(T(0)));
+    });
+    fill(team, count, H + C, lr_terms_, T(0));
+    for (int step = p.steps; step >= 0; --step) {
+      fill(team, count, H, u_bar_, T(0));
+      if (step < p.steps) undo_prompts(team, first, count, step);
+      for (int slot = 0; slot < count; ++slot) {
+        if (step < p.steps) {
+          undo_step(team, slot, first + slot, step);
+        } else {
+          undo_queries(team, slot, first + slot);
+        }
+        if (step == 0) undo_head(team, slot, first + slot);
+      }
+      undo_projection(team, first, count, step);
+    }
+    undo_start(team, first, count);
+  }
+
+ private:
+  UAPML_KERNEL Matrix<T> weight_bar(int slot) const { return weight_bar_.from(Index(slot) * C); }
+  UAPML_KERNEL Matrix<T> features_bar(int slot) const {
+    return p.support_bar ? features_bar_.from(Index(slot) * p.examples) : Matrix<T>{};
+  }
+
+  // X's gradient is `scores` times `heads`. Passes it through the merge to `a_bar`, if that is
+  // wanted, and for the shift to u_bar. The gate's share of u_bar needs no pass over the rows.
+  template <class Team>
+  UAPML_KERNEL void undo_merge(Team& team, int rows, int depth, Operand<T> scores,
+                               Matrix<const T> heads, Matrix<T> a_bar, bool add, T* u_bar) const {
+    if (!shift) {
+      if (a_bar) team.product(rows, H, depth, a_bar, scores, heads, add ? a_bar : Matrix<T>{});
+      return;
+    }
+    const Matrix<T> x_bar = slope_, x = this->z;
+    team.product(rows, H, depth, x_bar, scores, heads, {});
+    team.sweep(rows, H, [=](int i, auto at) {
+      const auto bar = at.load(x[i]) > 0 ? at.load(x_bar[i]) : at.all(T(0));
+      at.store(u_bar, at.load(u_bar) + bar);
+      if (a_bar) at.store(a_bar[i], add ? at.load(a_bar[i]) + bar : bar);
+    });
+  }
+
+  template <class Team>
+  UAPML_KERNEL void undo_queries(Team& team, int slot, int task) const {
+    this->gather(team, slot, task);
+    if (p.support_bar) fill(team, this->examples(slot).count, H, features_bar(slot), T(0));
+    const Index state = this->state_row(task, p.steps), first = Index(task) * p.queries;
+    const Matrix<const T> w{tape.weight[state], H};
+    const T* const u = tape.u[state];
+    T* const u_bar = u_bar_[slot];
+    const int queries = p.out_bar.logits ? p.queries : 0;
+    if (p.query_bar && !queries) fill(team, p.queries, H, p.query_bar.from(first), T(0));
+
+    team.columns(C, [&](auto at) {
+      auto sum = load_or_zero(at, p.out_bar.bias, task);
+      for (int i = 0; i < queries; ++i) sum += at.load(p.out_bar.logits[first + i]);
+      at.store(bias_bar_[slot], sum);
+    });
+    const auto folded = this->fold(team, w, u, heads_);
+    for (int done = 0; done < queries; done += this->chunk) {
+      const int rows = least(this->chunk, queries - done);
+      const Operand<T> logits_bar = p.out_bar.logits.from(first + done);
+      const auto x = this->merge(team, rows, p.query.from(first + done), u);
+      team.product(C, H, rows, moment_, logits_bar.transposed(), x, done ? moment_ : Matrix<T>{});
+      undo_merge(team, rows, C, logits_bar, folded,
+                 p.query_bar ? p.query_bar.from(first + done) : Matrix<T>{}, false, u_bar);
+    }
+    const Matrix<T> w_bar = weight_bar(slot);
+    team.sweep(C, H, [&](int c, auto at) {
+      auto bar = load_or_zero(at, p.out_bar.weight, task, Index(c) * H);
+      if (queries) {
+        const auto folded_bar = at.load(moment_[c]);
+        bar += folded_bar * this->gain(at, u);
+        if (gate) at.store(u_bar, at.load(u_bar) + folded_bar * at.load(w[c]));
+      }
+      at.store(w_bar[c], bar);
+    });
+  }
+
+  // Back through s -= rate * gs and gs = Ws' gu.
+  template <class Team>
+  UAPML_KERNEL void undo_prompts(Team& team, int first, int count, int step) const {
+    if (!prompted_) return;
+    team.each(count, P, [&](int slot, auto at) {
+      const Index row = this->step_row(first + slot, step);
+      const auto bar = at.load(prompt_bar_[slot]), gs_bar = -rates(at) * bar;
+      at.store(rate_bar_[slot], at.load(rate_bar_[slot]) - at.load(tape.gs[row]) * bar);
+      at.store(gs_bar_[slot], gs_bar);
+      if (p.gs_bar) at.store(p.gs_bar[row], gs_bar);
+    });
+    if (!p.first_order) team.dots(count, H, P, gu_bar_, gs_bar_, p.prompt_weight, {});
+  }
+
+  template <class Team>
+  UAPML_KERNEL void undo_step(Team& team, int slot, int task, int step) const {
+    const Examples e = this->examples(slot);
+    const Index row = this->step_row(task, step), state = this->state_row(task, step);
+    const Matrix<const T> w{tape.weight[state], H}, moment{tape.moment[row], H};
+    const Matrix<const T> slope_moment{tape.slope_moment[row], H};
+    const Matrix<T> w_bar = weight_bar(slot), folded = heads_, moment_bar = heads_.from(C);
+    const Matrix<T> spare = moment_;
+    const T *const u = tape.u[state], *const gu_bar = gu_bar_[slot], lr = p.lr.scalar();
+    T *const b_bar = bias_bar_[slot], *const u_bar = u_bar_[slot], *const terms = lr_terms_[slot];
+
+    if (p.lr_bar) {
+      team.sweep(C, H, [=](int c, auto at) {
+        const auto gradient = at.load(moment[c]) * this->gain(at, u);
+        at.store(terms, at.load(terms) - gradient * at.load(w_bar[c]));
+      });
+      team.columns(C, [&](auto at) {
+        at.store(terms + H, at.load(terms + H) - at.load(tape.error_sum[row]) * at.load(b_bar));
+      });
+    }
+    if (p.first_order) return;
+
+    // Back through the updates to the errors. The gate's two moments are one matrix.
+    team.columns(C, [&](auto at) { at.store(per_class_, -lr * at.load(b_bar)); });
+    team.each(C, H, [=](int c, auto at) {
+      const auto weight = at.load(w[c]), gain = this->gain(at, u);
+      auto bar = -lr * at.load(w_bar[c]) * gain;
+      if (gate) bar += weight * at.load(gu_bar);
+      if (shift) at.store(spare[c], weight * at.load(gu_bar));
+      at.store(folded[c], weight * gain);
+      at.store(moment_bar[c], bar);
+    });
+    const auto x = this->merge(team, e.count, e.features, u, slope_);
+    team.dots(C, e.count, H, scores_, moment_bar, x, Operand<T>::in_each_column(per_class_));
+    if (shift) team.dots(C, e.count, H, scores_, spare, slope_, scores_);
+    undo_errors(team, e, {tape.probabilities[row], p.examples});
+
+    // Back through the logits. X gets both its uses in one product.
+    team.row_sums(
+        C, e.count, [&](int c, auto at) { return at.load(scores_[c]); },
+        [&](int c, T sum) { b_bar[c] += sum; });
+    team.product(C, H, e.count, spare, scores_, x, {});
+    undo_merge(team, e.count, 2 * C, Operand<T>(scores_).transposed(), heads_, features_bar(slot),
+               true, u_bar);
+    team.sweep(C, H, [=](int c, auto at) {
+      const auto folded_bar = at.load(spare[c]), old = at.load(w_bar[c]);
+      auto bar = old + folded_bar * this->gain(at, u);
+      if (prompted_) bar += at.load(slope_moment[c]) * at.load(gu_bar);
+      if (gate) {
+        const auto gain_bar = folded_bar * at.load(w[c]) - lr * old * at.load(moment[c]);
+        at.store(u_bar, at.load(u_bar) + gain_bar);
+      }
+      at.store(w_bar[c], bar);
+    });
+  }
+
+  // Turns the errors' gradient in scores_ into the logits', and puts the errors below it.
+  template <class Team>
+  UAPML_KERNEL void undo_errors(Team& team, const Examples& e,
+                                Matrix<const T> probabilities) const {
+    const T share = 1 / T(most(e.count, 1));
+    team.columns(e.count, [&](auto at) {
+      auto mean = at.all(T(0));
+      for (int c = 0; c < C; ++c) mean += at.load(probabilities[c]) * at.load(scores_[c]);
+      for (int c = 0; c < C; ++c) {
+        const auto probability = at.load(probabilities[c]);
+        at.store(scores_[c], probability * (at.load(scores_[c]) - mean) * share);
+        at.store(scores_[C + c], (probability - this->target(at, e, c)) * share);
+      }
+    });
+  }
+
+  // Back through W = 2 k c and b = -k |c|^2.
+  template <class Team>
+  UAPML_KERNEL void undo_class_means(Team& team, int slot, int task) const {
+    const Examples e = this->examples(slot);
+    const T *const u = tape.u[this->state_row(task, 0)], scale = p.mean_scale.scalar();
+    const T* const b_bar = bias_bar_[slot];
+    T* const u_bar = u_bar_[slot];
+    const Matrix<T> w_bar = weight_bar(slot), a_bar = features_bar(slot);
+    const Matrix<T> means = moment_, x_bar = heads_;
+    const auto x = this->merge(team, e.count, e.features, u);
+    this->class_means(team, e, x, means);
+
+    if (p.mean_scale_bar) {
+      team.row_sums(
+          C, H,
+          [&](int c, auto at) {
+            const auto mean = at.load(means[c]) * this->gain(at, u);
+            return mean * (2 * at.load(w_bar[c]) - mean * b_bar[c]);
+          },
+          [&](int c, T sum) { per_class_[c] = sum; });
+      team.row_sums(
+          1, C, [&](int, auto at) { return at.load(per_class_); },
+          [&](int, T sum) { *p.mean_scale_bar[task] = sum; });
+    }
+    team.sweep(C, H, [&](int c, auto at) {
+      const auto mean = at.load(means[c]), gain = this->gain(at, u);
+      const auto bar = 2 * scale * (at.load(w_bar[c]) - mean * gain * b_bar[c]);
+      if (gate) at.store(u_bar, at.load(u_bar) + bar * mean);
+      at.store(x_bar[c], bar * gain * this->class_share(c));
+    });
+    team.sweep(e.count, H, [&](int i, auto at) {
+      auto bar = at.load(x_bar[int(e.labels[i])]);
+      if (shift) {
+        bar = at.load(x[i]) > 0 ? bar : at.all(T(0));
+        at.store(u_bar, at.load(u_bar) + bar);
+      }
+      if (a_bar) at.store(a_bar[i], at.load(a_bar[i]) + bar);
+    });
+  }
+
+  // Hands over everything of a task's but its prompt.
+  template <class Team>
+  UAPML_KERNEL void undo_head(Team& team, int slot, int task) const {
+    if (p.from_means) undo_class_means(team, slot, task);
+    if (p.weight_bar) copy(team, C, H, Matrix<T>{p.weight_bar[task], H}, weight_bar(slot));
+    if (p.bias_bar) copy(team, 1, C, p.bias_bar.from(task), bias_bar_.from(slot));
+    if (p.lr_bar) {
+      team.row_sums(
+          1, H + C, [&](int, auto at) { return at.load(lr_terms_[slot]); },
+          [&](int, T sum) { *p.lr_bar[task] = sum; });
+    }
+    if (!p.support_bar) return;
+    const Examples e = this->examples(slot);
+    const Matrix<T> out = p.support_bar.from(Index(task) * p.examples), bar = features_bar(slot);
+    if (e.count < p.examples) fill(team, p.examples, H, out, T(0));
+    team.each(e.count, H,
+              [&](int i, auto at) { at.store(out[Index(e.rows[i])], at.load(bar[i])); });
+  }
+
+  template <class Team>
+  UAPML_KERNEL void undo_projection(Team& team, int first, int count, int step) const {
+    if (!prompted_) return;
+    team.product(count, P, H, prompt_bar_, u_bar_, p.prompt_weight, prompt_bar_);
+    if (!p.u_bar) return;
+    copy(team, count, H, p.u_bar.from(this->state_row(first, step)).every(p.steps + 1), u_bar_);
+  }
+
+  template <class Team>
+  UAPML_KERNEL void undo_start(Team& team, int first, int count) const {
+    team.each(count, P, [&](int slot, auto at) {
+      const int task = first + slot;
+      const auto s_bar = at.load(prompt_bar_[slot]);
+      SampleAdjoint<decltype(at.all(T(0)))> bar{};
+      if (p.sampled) {
+        bar = sample_adjoint(at, p.posterior, p.prior, at.load(p.noise[task]), s_bar,
+                             p.out_bar.kl ? p.out_bar.kl[task] : T(0));
+      }
+      bar.rho += rates.rho_adjoint(at, at.load(rate_bar_[slot]));
+      if (p.prompt_bar) at.store(p.prompt_bar[task], s_bar);
+      if (p.noise_bar) at.store(p.noise_bar[task], bar.noise);
+      if (p.mu_bar) at.store(p.mu_bar[task], bar.mu);
+      if (p.rho_bar) at.store(p.rho_bar[task], bar.rho);
+    });
+    if (!p.prompt_lr_bar) return;
+    rates.lr_adjoint(
+        team, count, [&](int slot, auto at) { return at.load(rate_bar_[slot]); },
+        p.prompt_lr_bar.from(first));
+  }
+
+  const InnerBackward<T>& p;
+  const bool prompted_;
+  const Matrix<T> prompt_bar_, rate_bar_, gs_bar_, u_bar_, gu_bar_, weight_bar_, bias_bar_;
+  const Matrix<T> features_bar_;
+  const Matrix<T> lr_terms_;  // lr's gradient, by column of the weight and then by class
+  const Matrix<T> scores_;    // the logits' gradient over the errors, [2 C, N]
+  const Matrix<T> heads_;     // the folded weight over the moment's gradient, [2 C, H]
+  const Matrix<T> moment_, slope_;
+  T* const per_class_;
+};
+
+}  // namespace uapml::UAPML_TARGET

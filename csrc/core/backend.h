@@ -1,0 +1,54 @@
+// What a back end implements: each problem below, in float and double.
+#pragma once
+
+#include "core/inner_step.h"
+#include "core/posterior.h"
+#include "core/sum_tasks.h"
+
+// The problems that each header in algorithms/ solves. CMakeLists.txt compiles each such part on
+// its own, for each instruction set and for CUDA.
+#define UAPML_INNER_FORWARD(X) X(InnerForward)
+#define UAPML_INNER_BACKWARD(X) X(InnerBackward)
+#define UAPML_PROMPT_OPS(X) X(SampleForward) X(SampleBackward) X(UpdateForward) X(UpdateBackward)
+#define UAPML_SUM_TASKS(X) X(SumTasks)
+
+#define UAPML_PROBLEMS(X) \
+  UAPML_INNER_FORWARD(X) UAPML_INNER_BACKWARD(X) UAPML_PROMPT_OPS(X) UAPML_SUM_TASKS(X)
+
+namespace uapml {
+
+// Where a problem runs, and who provides its working memory.
+class Context {
+ public:
+  int threads = 1;
+  int device = -1;  // a CUDA device, or -1 for the CPU
+  std::uintptr_t stream = 0;
+
+  // Aligned to 64 bytes, and valid for as long as the context is.
+  virtual void* allocate(Index bytes) = 0;
+
+ protected:
+  ~Context() = default;
+};
+
+namespace cpu {
+template <class Problem>
+void run(const Problem& problem, Context& context);
+}
+
+namespace cuda {
+template <class Problem>
+void run(const Problem& problem, Context& context);
+}  // namespace cuda
+
+template <class Problem>
+void run_on_device(const Problem& problem, Context& context) {
+  context.device < 0 ? cpu::run(problem, context) : cuda::run(problem, context);
+}
+
+}  // namespace uapml
+
+// Instantiates the `run` of the enclosing namespace.
+#define UAPML_INSTANTIATE(Problem)                    \
+  template void run(const Problem<float>&, Context&); \
+  template void run(const Problem<double>&, Context&);

@@ -1,0 +1,84 @@
+// The problems of the inner loop. A name that ends in _bar is the gradient of what it names.
+#pragma once
+
+#include "core/posterior.h"
+
+namespace uapml {
+
+constexpr Index kPadding = -100;
+
+enum class Merge { none, shift, gate };
+
+// The outputs of `InnerForward` and the inputs of `InnerBackward` that match them.
+template <class T>
+struct Adapted {
+  Matrix<T> logits;  // [B * Q, C]
+  Matrix<T> prompt;  // [B, P]
+  Matrix<T> weight;  // [B, C * H]
+  Matrix<T> bias;    // [B, C]
+  T* kl;             // [B]
+};
+
+template <class T>
+struct Inner {
+  int tasks, examples, queries, features, ways, steps;
+  Merge merge;  // none without a prompt
+  bool first_order;
+
+  Matrix<const T> support;  // [B * N, H]
+  Matrix<const Index> labels;
+  Matrix<const T> query;  // [B * Q, H]
+
+  bool from_means;  // the head starts from the class means, not from weight and bias
+  Matrix<const T> weight, bias;
+  Rate<T> mean_scale, lr;
+
+  bool sampled;  // the prompt starts from mu + sigma * noise, not from `prompt`
+  Matrix<const T> prompt_weight, prompt, noise;
+  Posterior<T> posterior;
+  Prior<T> prior;
+  PromptRate<T> prompt_rate;
+
+  T* tape;  // null when no backward pass will follow
+};
+
+// What the forward pass leaves for the backward pass, which then repeats none of its products.
+// ops/inner_loop.py allocates it.
+template <class T>
+struct Tape {
+  Matrix<T> prompt, u, weight;  // before each step, and after the last
+  Matrix<T> gs, gu, error_sum, probabilities, moment, slope_moment;  // of each step
+  Index size;
+
+  UAPML_INLINE explicit Tape(const Inner<T>& p) {
+    Arena arena(p.tape, 0);
+    const Index steps = Index(p.tasks) * p.steps, states = steps + p.tasks;
+    const Index head = Index(p.ways) * p.features;
+    prompt = arena.matrix<T>(states, p.posterior.size);
+    u = arena.matrix<T>(states, p.features);
+    weight = arena.matrix<T>(states, head);
+    gs = arena.matrix<T>(steps, p.posterior.size);
+    gu = arena.matrix<T>(steps, p.features);
+    moment = arena.matrix<T>(steps, head);
+    slope_moment = p.merge == Merge::shift ? arena.matrix<T>(steps, head) : moment;
+    probabilities = arena.matrix<T>(steps, Index(p.ways) * p.examples);
+    error_sum = arena.matrix<T>(steps, p.ways);
+    size = arena.used() / Index(sizeof(T));
+  }
+};
+
+template <class T>
+struct InnerForward : Inner<T> {
+  Adapted<T> out;
+};
+
+template <class T>
+struct InnerBackward : Inner<T> {
+  Adapted<const T> out_bar;
+  Matrix<T> support_bar, query_bar, weight_bar, bias_bar, mean_scale_bar, lr_bar;
+  Matrix<T> prompt_bar, noise_bar, mu_bar, rho_bar, prompt_lr_bar;
+  // With the tape's prompt and gu, these are the factors of prompt_weight's gradient.
+  Matrix<T> u_bar, gs_bar;
+};
+
+}  // namespace uapml

@@ -1,0 +1,150 @@
+// Register-blocked matrix products for one thread. Operands are read in place, never packed.
+//
+// An element's terms are added in an order that depends on k alone. So a result does not change
+// with the number of threads, or with the other tasks in a batch.
+#pragma once
+
+#include "cpu/simd.h"
+
+#define UAPML_UNROLL _Pragma("GCC unroll 16")
+
+namespace uapml::UAPML_TARGET {
+
+// The share of each cache that a block of one operand may take.
+constexpr int kL1Block = 12 << 10, kL2Block = 160 << 10;
+
+// Calls f(first, length) over [0, size) in parts that are even, and no longer than `limit`.
+template <class F>
+UAPML_INLINE void in_parts(int size, int limit, const F& f) {
+  if (size <= limit) return f(0, size);
+  const int parts = ceil_div(size, limit), length = size / parts, longer = size % parts;
+  for (int part = 0; part < parts; ++part) {
+    f(part * length + least(part, longer), length + (part < longer));
+  }
+}
+
+// Calls f with `value`, which is between 1 and Limit, as a compile-time constant.
+template <int Limit, class F>
+UAPML_INLINE void with_constant(int value, const F& f) {
+  if constexpr (Limit > 1) {
+    if (value < Limit) return with_constant<Limit - 1>(value, f);
+  }
+  f(std::integral_constant<int, Limit>{});
+}
+
+template <int Rows, int Vectors, class T, class At>
+UAPML_INLINE void product_tile(At at, int k, Matrix<T> out, Operand<T> a, Matrix<const T> b,
+                               Operand<T> start) {
+  Vector<T> sums[Rows][Vectors];
+  UAPML_UNROLL for (int i = 0; i < Rows; ++i) {
+    UAPML_UNROLL for (int v = 0; v < Vectors; ++v) {
+      sums[i][v] =
+          start.data ? at.load(start.data + i * start.row_stride + v * kLanes<T>) : Vector<T>{};
+    }
+  }
+  for (int l = 0; l < k; ++l) {
+    Vector<T> row[Vectors];
+    UAPML_UNROLL for (int v = 0; v < Vectors; ++v) row[v] = at.load(b[l] + v * kLanes<T>);
+    UAPML_UNROLL for (int i = 0; i < Rows; ++i) {
+      const Vector<T> factor = broadcast(a(i, l));
+      UAPML_UNROLL for (int v = 0; v < Vectors; ++v) sums[i][v] += factor * row[v];
+    }
+  }
+  UAPML_UNROLL for (int i = 0; i < Rows; ++i) {
+    UAPML_UNROLL for (int v = 0; v < Vectors; ++v) at.store(out[i] + v * kLanes<T>, sums[i][v]);
+  }
+}
+
+template <int Rows, class T>
+__attribute__((noinline)) void product_strip(int column, int end, int k, Matrix<T> out,
+                                             Operand<T> a, Matrix<const T> b, Operand<T> start) {
+  // As many sums as fit in registers beside one row of b.
+  constexpr int kVectors = Rows <= 2 || kRegisters == 32 ? 4 : 2, kWidth = kVectors * kLanes<T>;
+  for (; column + kWidth <= end; column += kWidth) {
+    product_tile<Rows, kVectors>(Lanes<T>{column}, k, out, a, b, start);
+  }
+  for_lanes<T>(column, end, [&](auto at) { product_tile<Rows, 1>(at, k, out, a, b, start); });
+}
+
+// out = start + a b, in the columns from `begin` to `end`. The columns of `start` are adjacent.
+template <class T>
+__attribute__((noinline)) void product(int m, int begin, int end, int k, Matrix<T> out,
+                                       Operand<T> a, Matrix<const T> b, Operand<T> start) {
+  constexpr int kRows = 6, kDepth = 128;
+  if (m == 0) return;
+  const int width = kL2Block / int(sizeof(T)) / most(least(k, kDepth), 1) / 64 * 64;
+  for (int column = begin; column < end; column += width) {
+    in_parts(k, kDepth, [&](int l, int depth) {
+      const Operand<T> so_far = l ? Operand<T>(out) : start;
+      in_parts(m, kRows, [&](int i, int rows) {
+        with_constant<kRows>(rows, [&](auto constant) {
+          product_strip<constant()>(column, least(end, column + width), depth, out.from(i),
+                                    a.from(i, l), b.from(l), so_far.from(i, 0));
+        });
+      });
+    });
+  }
+}
+
+template <int Rows, int Columns, class T>
+UAPML_INLINE void dots_tile(int k, Matrix<T> out, Matrix<const T> a, Matrix<const T> b,
+                            Operand<T> start) {
+  Vector<T> sums[Rows][Columns] = {};
+  for_lanes<T>(0, k, [&](auto at) __attribute__((always_inline)) {
+    Vector<T> left[Rows];
+    UAPML_UNROLL for (int i = 0; i < Rows; ++i) left[i] = at.load(a[i]);
+    UAPML_UNROLL for (int j = 0; j < Columns; ++j) {
+      const Vector<T> right = at.load(b[j]);
+      UAPML_UNROLL for (int i = 0; i < Rows; ++i) sums[i][j] += left[i] * right;
+    }
+  });
+  UAPML_UNROLL for (int i = 0; i < Rows; ++i) {
+    if constexpr (Columns == 4 && sizeof(T) == 4) {
+      auto four = sum_lanes(sums[i][0], sums[i][1], sums[i][2], sums[i][3]);
+      if (start.data) four += decltype(four){start(i, 0), start(i, 1), start(i, 2), start(i, 3)};
+      store(out[i], four);
+    } else {
+      UAPML_UNROLL for (int j = 0; j < Columns; ++j) {
+        const T sum = sum_lanes(sums[i][j]);
+        out[i][j] = start.data ? sum + start(i, j) : sum;
+      }
+    }
+  }
+}
+
+template <int Rows, class T>
+__attribute__((noinline)) void dots_strip(int j, int end, int k, Matrix<T> out, Matrix<const T> a,
+                                          Matrix<const T> b, Operand<T> start) {
+  const auto tile = [&](auto columns) __attribute__((always_inline)) {
+    dots_tile<Rows, columns()>(k, Matrix<T>{out.data + j, out.stride}, a, b.from(j),
+                               start.from(0, j));
+  };
+  for (; j + 4 <= end; j += 4) tile(std::integral_constant<int, 4>{});
+  if (j < end) with_constant<3>(end - j, tile);
+}
+
+// out = start + a b', in the columns from `begin` to `end`.
+template <class T>
+__attribute__((noinline)) void dots(int m, int begin, int end, int k, Matrix<T> out,
+                                    Matrix<const T> a, Matrix<const T> b, Operand<T> start) {
+  constexpr int kRows = kRegisters == 32 ? 6 : 3, kVectorsDeep = 3072 / kVectorBytes;
+  if (m == 0) return;
+  in_parts(ceil_div(k, kLanes<T>), kVectorsDeep, [&](int first, int vectors) {
+    const int l = first * kLanes<T>, depth = least(vectors * kLanes<T>, k - l);
+    const Operand<T> so_far = l ? Operand<T>(out) : start;
+    // A block of b is read once for each strip of a. Under a few strips it can stay in L1.
+    const int block = m <= 2 * kRows ? kL1Block : kL2Block;
+    const int width = most(block / int(sizeof(T)) / most(depth, 1) / 4 * 4, 4);
+    for (int j = begin; j < end; j += width) {
+      in_parts(m, kRows, [&](int i, int rows) {
+        with_constant<kRows>(rows, [&](auto constant) {
+          dots_strip<constant()>(j, least(end, j + width), depth, out.from(i),
+                                 Matrix<const T>{a[i] + l, a.stride},
+                                 Matrix<const T>{b.data + l, b.stride}, so_far.from(i, 0));
+        });
+      });
+    }
+  });
+}
+
+}  // namespace uapml::UAPML_TARGET

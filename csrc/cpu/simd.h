@@ -1,0 +1,163 @@
+// Vectors of the instruction set that this file is compiled for, as GCC and Clang extend C++.
+#pragma once
+
+#include <cstring>
+#include <type_traits>
+#include <utility>
+
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
+
+#include "core/views.h"
+
+#ifndef UAPML_VECTOR_BYTES
+#if defined(__AVX512F__)
+#define UAPML_VECTOR_BYTES 64
+#elif defined(__AVX2__)
+#define UAPML_VECTOR_BYTES 32
+#else
+#define UAPML_VECTOR_BYTES 16
+#endif
+#endif
+
+namespace uapml::UAPML_TARGET {
+
+constexpr int kVectorBytes = UAPML_VECTOR_BYTES;
+#if UAPML_VECTOR_BYTES == 64 || defined(__aarch64__)
+constexpr int kRegisters = 32;
+#else
+constexpr int kRegisters = 16;
+#endif
+
+template <class T, int Bytes>
+struct VectorTypes {
+  typedef T Aligned __attribute__((vector_size(Bytes)));
+  typedef T Unaligned __attribute__((vector_size(Bytes), aligned(sizeof(T))));
+};
+template <class T, int Bytes = kVectorBytes>
+using Vector = typename VectorTypes<T, Bytes>::Aligned;
+template <class V>
+using Element = std::decay_t<decltype(std::declval<V>()[0])>;
+template <class T>
+constexpr int kLanes = kVectorBytes / sizeof(T);
+
+template <class T, int Bytes = kVectorBytes>
+UAPML_INLINE Vector<T, Bytes> load(const T* from) {
+  return *reinterpret_cast<const typename VectorTypes<T, Bytes>::Unaligned*>(from);
+}
+
+template <class T, class V>
+UAPML_INLINE void store(T* to, V value) {
+  *reinterpret_cast<typename VectorTypes<T, sizeof(V)>::Unaligned*>(to) = value;
+}
+
+// Subtracting zero, unlike adding it, changes no number and so costs no instruction.
+template <class T>
+UAPML_INLINE Vector<T> broadcast(T x) {
+  return x - Vector<T>{};
+}
+
+template <class T>
+UAPML_INLINE Vector<T> lane_numbers() {
+  Vector<T> numbers{};
+  for (int i = 0; i < kLanes<T>; ++i) numbers[i] = T(i);
+  return numbers;
+}
+
+// A whole vector of columns.
+template <class T>
+struct Lanes {
+  int column;
+
+  UAPML_INLINE Vector<T> load(const T* row) const { return UAPML_TARGET::load(row + column); }
+  UAPML_INLINE void store(T* row, Vector<T> value) const {
+    UAPML_TARGET::store(row + column, value);
+  }
+  UAPML_INLINE static Vector<T> all(T x) { return broadcast(x); }
+  UAPML_INLINE Vector<T> index() const { return lane_numbers<T>() + T(column); }
+  UAPML_INLINE static Vector<T> keep(Vector<T> value) { return value; }
+};
+
+// The last columns of a row, too few to fill a vector. The other lanes load zeros.
+template <class T>
+struct TailLanes : Lanes<T> {
+  int count;
+
+  UAPML_INLINE Vector<T> keep(Vector<T> value) const { return active() ? value : Vector<T>{}; }
+
+  UAPML_INLINE Vector<T> load(const T* row) const {
+    const T* from = row + this->column;
+#if defined(__AVX512F__)
+    if constexpr (sizeof(T) == 4) return _mm512_maskz_loadu_ps((1u << count) - 1, from);
+    if constexpr (sizeof(T) == 8) return _mm512_maskz_loadu_pd((1u << count) - 1, from);
+#elif defined(__AVX2__) && UAPML_VECTOR_BYTES == 32
+    if constexpr (sizeof(T) == 4) return _mm256_maskload_ps(from, __m256i(active()));
+    if constexpr (sizeof(T) == 8) return _mm256_maskload_pd(from, __m256i(active()));
+#else
+    Vector<T> value{};
+    for (int i = 0; i < kLanes<T> - 1; ++i) value[i] = i < count ? from[i] : T(0);
+    return value;
+#endif
+  }
+
+  UAPML_INLINE void store(T* row, Vector<T> value) const {
+    T* to = row + this->column;
+#if defined(__AVX512F__)
+    if constexpr (sizeof(T) == 4) _mm512_mask_storeu_ps(to, (1u << count) - 1, value);
+    if constexpr (sizeof(T) == 8) _mm512_mask_storeu_pd(to, (1u << count) - 1, value);
+#elif defined(__AVX2__) && UAPML_VECTOR_BYTES == 32
+    if constexpr (sizeof(T) == 4) _mm256_maskstore_ps(to, __m256i(active()), value);
+    if constexpr (sizeof(T) == 8) _mm256_maskstore_pd(to, __m256i(active()), value);
+#else
+    for (int i = 0; i < kLanes<T> - 1; ++i) {
+      if (i < count) to[i] = value[i];
+    }
+#endif
+  }
+
+ private:
+  UAPML_INLINE auto active() const { return lane_numbers<T>() < T(count); }
+};
+
+// Calls f(at) over the columns from `begin` to `end`.
+template <class T, class F>
+UAPML_INLINE void for_lanes(int begin, int end, const F& f) {
+  int column = begin;
+  for (; column + kLanes<T> <= end; column += kLanes<T>) f(Lanes<T>{column});
+  if (column < end) f(TailLanes<T>{{column}, end - column});
+}
+
+// Adds the halves of a vector together until 16 bytes are left.
+template <class V>
+UAPML_INLINE auto fold_halves(V v) {
+  if constexpr (sizeof(V) == 16) {
+    return v;
+  } else {
+    Vector<Element<V>, sizeof(V) / 2> halves[2];
+    std::memcpy(halves, &v, sizeof v);
+    return fold_halves(halves[0] + halves[1]);
+  }
+}
+
+template <class V>
+UAPML_INLINE Element<V> sum_lanes(V v) {
+  const auto x = fold_halves(v);
+  if constexpr (sizeof(Element<V>) == 4) {
+    return (x[0] + x[2]) + (x[1] + x[3]);
+  } else {
+    return x[0] + x[1];
+  }
+}
+
+// sum_lanes of four float vectors at once, bit for bit.
+UAPML_INLINE Vector<float, 16> sum_lanes(Vector<float> v0, Vector<float> v1, Vector<float> v2,
+                                         Vector<float> v3) {
+  using Quad = Vector<float, 16>;
+  const Quad a = fold_halves(v0), b = fold_halves(v1), c = fold_halves(v2), d = fold_halves(v3);
+  const Quad ab = Quad{a[0], b[0], a[1], b[1]} + Quad{a[2], b[2], a[3], b[3]};
+  const Quad cd = Quad{c[0], d[0], c[1], d[1]} + Quad{c[2], d[2], c[3], d[3]};
+  return Quad{ab[0], ab[1], cd[0], cd[1]} + Quad{ab[2], ab[3], cd[2], cd[3]};
+}
+
+}  // namespace uapml::UAPML_TARGET

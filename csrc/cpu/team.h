@@ -1,0 +1,89 @@
+// A team of CPU threads, usually of one. algorithms/algorithm.h describes its operations.
+#pragma once
+
+#include "cpu/elementary.h"
+#include "cpu/products.h"
+#include "cpu/threads.h"
+
+namespace uapml::UAPML_TARGET {
+
+template <class T>
+class Team {
+ public:
+  explicit Team(const cpu::Member& member) : member_(member) {}
+
+  template <class F>
+  void once(F f) {
+    if (member_.rank == 0) f();
+    sync();
+  }
+
+  template <class F>
+  __attribute__((flatten)) void columns(int n, F f) {
+    const Range own = share(n, kLine);
+    for_lanes<T>(own.begin, own.end, f);
+    sync();
+  }
+
+  template <class F>
+  __attribute__((flatten, noinline)) void sweep(int m, int n, F f) {
+    const Range own = share(n, kLine);
+    for (int i = 0; i < m; ++i) for_lanes<T>(own.begin, own.end, [&](auto at) { f(i, at); });
+    sync();
+  }
+
+  // Sharing by columns here too keeps each part of a matrix in one core's cache.
+  template <class F>
+  void each(int m, int n, F f) {
+    sweep(m, n, f);
+  }
+
+  template <class F, class Done>
+  __attribute__((flatten)) void row_sums(int m, int n, F f, Done done) {
+    const Range own = share(m, 1);
+    for (int i = own.begin; i < own.end; ++i) {
+      Vector<T> sum{};
+      for_lanes<T>(0, n, [&](auto at) { sum += at.keep(f(i, at)); });
+      done(i, sum_lanes(sum));
+    }
+    sync();
+  }
+
+  void product(int m, int n, int k, Matrix<T> out, Operand<T> a, Matrix<const T> b,
+               Operand<T> start) {
+    const Range own = share(n, kLine);
+    UAPML_TARGET::product(m, own.begin, own.end, k, out, a, b, start);
+    sync();
+  }
+
+  void dots(int m, int n, int k, Matrix<T> out, Matrix<const T> a, Matrix<const T> b,
+            Operand<T> start) {
+    const Range rows = m > n ? share(m, 1) : Range{0, m}, own = m > n ? Range{0, n} : share(n, 4);
+    UAPML_TARGET::dots(rows.end - rows.begin, own.begin, own.end, k, out.from(rows.begin),
+                       a.from(rows.begin), b, start.from(rows.begin, 0));
+    sync();
+  }
+
+ private:
+  static constexpr int kLine = cpu::kCacheLine / sizeof(T);
+
+  struct Range {
+    int begin, end;
+  };
+
+  // This member's part of [0, n), cut at multiples of `unit`.
+  Range share(int n, int unit) const {
+    if (member_.size == 1) return {0, n};
+    const Index units = ceil_div(n, unit);
+    const auto cut = [&](int rank) { return least(n, int(units * rank / member_.size) * unit); };
+    return {cut(member_.rank), cut(member_.rank + 1)};
+  }
+
+  void sync() {
+    if (member_.size > 1) cpu::wait_for_team(member_);
+  }
+
+  const cpu::Member member_;
+};
+
+}  // namespace uapml::UAPML_TARGET

@@ -1,0 +1,17 @@
+// Stands in for the CUDA back end in a build without nvcc.
+#include <stdexcept>
+
+#include "core/backend.h"
+
+namespace uapml::cuda {
+
+template <class Problem>
+void run(const Problem&, Context&) {
+  throw std::runtime_error(
+      "uapml_ext was built without CUDA, because nvcc was not found. Put nvcc on PATH and "
+      "reinstall, or call the same function in uapml_ext.reference.");
+}
+
+UAPML_PROBLEMS(UAPML_INSTANTIATE)
+
+}  // namespace uapml::cuda

@@ -1,0 +1,62 @@
+// Gives a backward kernel a row of each gradient for each task, and then adds up the rows of
+// whatever the tasks share.
+#pragma once
+
+#include "ops/call.h"
+
+namespace uapml {
+
+template <class T>
+class Gradients {
+ public:
+  Gradients(Call& call, int tasks) : call_(call) { sums.tasks = tasks; }
+
+  SumTasks<T> sums{};
+
+  // Points `rows` at the gradient of `input`, which is the call's next argument or None.
+  void take(Matrix<T>& rows, const Argument& input, Index columns) {
+    const Argument& gradient = call_.next();
+    if (!gradient) return;
+    call_.require(bool(input), "an input for each gradient");
+    if (sums.tasks == 1 || input.size != columns) {
+      rows = call_.matrix<T>(gradient, sums.tasks, columns);
+      return;
+    }
+    auto& sum = sums.sums[sums.sum_count++];
+    sum = {{}, call_.matrix<T>(gradient, 1, columns).data, columns};
+    temporary(rows, sum.rows, sums.tasks, columns);
+  }
+
+  // Memory that the backward kernel writes and SumTasks reads.
+  void temporary(Matrix<T>& written, Matrix<const T>& read, Index rows, Index columns) {
+    temporaries_.push_back({&written, &read, rows, columns});
+  }
+
+  // `problem` holds the matrices that were passed above.
+  template <class Problem>
+  void run(Problem& problem) {
+    lay_out(call_.context.allocate(lay_out(nullptr)));
+    run_on_device(problem, call_.context);
+    run_on_device(sums, call_.context);
+  }
+
+ private:
+  struct Temporary {
+    Matrix<T>* written;
+    Matrix<const T>* read;
+    Index rows, columns;
+  };
+
+  Index lay_out(void* memory) {
+    Arena arena(memory, 64);
+    for (const Temporary& t : temporaries_) {
+      *t.read = *t.written = arena.matrix<T>(t.rows, t.columns);
+    }
+    return arena.used();
+  }
+
+  Call& call_;
+  std::vector<Temporary> temporaries_;
+};
+
+}  // namespace uapml

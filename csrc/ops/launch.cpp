@@ -1,0 +1,26 @@
+#include "ops/inner_step.h"
+#include "ops/posterior.h"
+
+namespace uapml {
+namespace {
+
+template <class T>
+void launch_as(std::string_view op, bool backward, Call& call) {
+  if (op == "inner_step") return launch_inner<T>(call, backward);
+  if (op == "sample_prompt") return launch_sample<T>(call, backward);
+  if (op == "modulated_update") return launch_update<T>(call, backward);
+  call.refuse("there is no such kernel");
+}
+
+}  // namespace
+
+void launch(std::string_view op, bool backward, const std::vector<Argument>& arguments,
+            Context& context) {
+  Call call(op, arguments, context);
+  if (!arguments.empty() && arguments[0].kind == Argument::Kind::float64) {
+    return launch_as<double>(op, backward, call);
+  }
+  launch_as<float>(op, backward, call);
+}
+
+}  // namespace uapml

@@ -1,0 +1,8 @@
+"""The fused ops. Each has a twin of the same name in `uapml_ext.reference`."""
+
+from uapml_ext.ops.inner_loop import inner_step
+from uapml_ext.ops.native import backend_info
+from uapml_ext.ops.posterior import modulated_update, sample_prompt
+from uapml_ext.reference.inner_call import Adapted
+
+__all__ = ["Adapted", "backend_info", "inner_step", "modulated_update", "sample_prompt"]
