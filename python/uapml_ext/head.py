@@ -11,6 +11,10 @@ from uapml_ext.errors import UapmlError
 from uapml_ext.ops import Adapted, inner_step
 from uapml_ext.settings import Settings, setting
 
+# Squared distances, and a step's effect on the logits, grow with the features' width. With the
+# values that suit 64 features, Conv4's 1,600 at 84 px start training at a loss of 20, not 2.
+_SCALE_TIMES_WIDTH, _RATE_TIMES_WIDTH = 8.0, 0.5
+
 
 @dataclass(frozen=True, kw_only=True)
 class HeadSettings(Settings):
@@ -19,7 +23,9 @@ class HeadSettings(Settings):
     start: Literal["means", "learned"] = setting(
         "means", "Start the head from the class means, or from meta-learned weights."
     )
-    mean_scale: float = setting(0.25, "Initial scale k of the class-mean start.", least=0)
+    mean_scale: float | None = setting(
+        None, "Initial scale k of the class-mean start; unset is 8 / width.", least=1e-12
+    )
     hidden: int = setting(0, "Width of a linear layer before the merge; 0 for none.", least=0)
     merge: Literal["gate", "shift"] = setting("gate", "How the prompt acts on the features.")
     prompt_size: int = setting(64, "Dimensions of the prompt; 0 for no prompt.", least=0)
@@ -31,7 +37,9 @@ class HeadSettings(Settings):
     prior_narrow: float = setting(1.0, "Deviation of the prior's narrow Gaussian.", least=1e-6)
     prior_wide: float = setting(3.0, "Deviation of the prior's wide Gaussian.", least=1e-6)
     inner_steps: int = setting(4, "Gradient steps on each support set.", least=0, at_test=True)
-    head_lr: float = setting(0.01, "The head's inner rate.", least=0, at_test=True)
+    head_lr: float | None = setting(
+        None, "The head's inner rate; unset is 0.5 / width.", least=0, at_test=True
+    )
     prompt_lr: float = setting(1.0, "The prompt's inner rate.", least=0, at_test=True)
     train_modulation: Literal["none", "soft", "hard"] = setting(
         "soft", "How uncertainty sets the prompt's rate in training."
@@ -76,12 +84,14 @@ class PromptedHead(nn.Module):
         width, size = settings.hidden or features, settings.prompt_size
         self.projection = nn.Linear(features, width) if settings.hidden else None
 
-        self.head_weight = self.head_bias = self.mean_scale = None
+        self.head_weight = self.head_bias = self.log_mean_scale = None
         if settings.start == "learned":
             layer = nn.Linear(width, ways)
             self.head_weight, self.head_bias = layer.weight, layer.bias
         else:
-            self.mean_scale = nn.Parameter(torch.tensor(settings.mean_scale))
+            # Learned as a logarithm: k is small, and Adam's steps would carry it below zero.
+            scale = settings.mean_scale or _SCALE_TIMES_WIDTH / width
+            self.log_mean_scale = nn.Parameter(torch.tensor(math.log(scale)))
 
         self.mu = self.rho = self.prompt_weight = None
         if size:
@@ -95,8 +105,14 @@ class PromptedHead(nn.Module):
                 nn.init.uniform_(self.prompt_weight, -bound, bound)
 
         # Worked out once, since a whole call takes only a fraction of a millisecond.
-        self._train_options = _options(settings, settings.train_modulation)
-        self._test_options = _options(settings, settings.modulation)
+        self._train_options = _options(settings, width, settings.train_modulation)
+        self._test_options = _options(settings, width, settings.modulation)
+
+    @property
+    def mean_scale(self) -> Tensor | None:
+        """The scale k of the class-mean start; None for a learned start."""
+        logarithm = self.log_mean_scale
+        return None if logarithm is None else logarithm.exp()
 
     def forward(
         self,
@@ -110,7 +126,7 @@ class PromptedHead(nn.Module):
         """Adapt to each support set and classify its queries."""
         if ways is None:
             ways = self.ways
-        elif ways != self.ways and self.mean_scale is None:
+        elif ways != self.ways and self.head_weight is not None:
             raise UapmlError(
                 f"ways is {ways} but the head was learned for {self.ways} classes; "
                 f"use {self.ways} ways, or train with start=means"
@@ -140,11 +156,11 @@ class PromptedHead(nn.Module):
         return f"features={self.features}, ways={self.ways}, start={self.settings.start}"
 
 
-def _options(settings: HeadSettings, modulation: str) -> dict[str, Any]:
+def _options(settings: HeadSettings, width: int, modulation: str) -> dict[str, Any]:
     """The arguments of `inner_step` that are the same in every call."""
     options: dict[str, Any] = {
         "steps": settings.inner_steps,
-        "lr": settings.head_lr,
+        "lr": _RATE_TIMES_WIDTH / width if settings.head_lr is None else settings.head_lr,
         "first_order": settings.first_order,
     }
     if settings.prompt_size:
