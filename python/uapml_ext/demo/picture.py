@@ -21,20 +21,17 @@ def draw_episode(batch: Batch, logits: Tensor, title: str) -> Figure:
 
     examples = left.subplots(ways, 1, squeeze=False).ravel()
     cells = [
-        (axes, image, f"class {_letter(label)}", "black")
+        (axes, image, f"class {int(label) + 1}", "black")
         for axes, image, label in zip(examples, batch.support[0], batch.labels[0], strict=True)
     ]
     for index, axes in enumerate(right.subplots(ways, queries, squeeze=False).ravel()):
         correct = bool(predicted[index] == batch.query_labels[0, index])
-        caption = f"{'✓' if correct else '✗'} {_letter(predicted[index])} {confidence[index]:.0%}"
+        mark, number = "✓" if correct else "✗", int(predicted[index]) + 1
+        caption = f"{mark} {number} ({confidence[index]:.0%})"
         cells.append((axes, batch.query[0, index], caption, _RIGHT if correct else _WRONG))
     for axes, image, caption, colour in cells:
-        axes.imshow(image[0].cpu(), cmap="gray", vmin=0, vmax=1, interpolation="bilinear")
+        axes.imshow(image[0].cpu().numpy(), cmap="gray", vmin=0, vmax=1, interpolation="bilinear")
         axes.set(xticks=[], yticks=[])
         axes.set_xlabel(caption, color=colour, fontsize=9)
         axes.spines[:].set_color(colour)
     return figure
-
-
-def _letter(label: Tensor) -> str:
-    return chr(ord("A") + int(label))
