@@ -12,7 +12,7 @@ import torch
 from rich.progress import Progress
 
 from uapml_ext.data import EpisodeSampler, Mixture, Source, load_sets
-from uapml_ext.errors import DivergedError
+from uapml_ext.errors import DivergedError, UapmlError
 from uapml_ext.progress import bars
 from uapml_ext.training.config import DataRecord, RunConfig, resolve
 from uapml_ext.training.options import TrainSettings
@@ -99,7 +99,10 @@ class Trainer:
             )
 
         self.training = sampler("train")
-        self.validation = sampler("val") if settings.val_episodes else None
+        try:
+            self.validation = sampler("val") if settings.val_episodes else None
+        except UapmlError as error:
+            raise UapmlError(f"{error}, or set val_episodes to 0 to skip validation") from error
         with seeded(device, settings.seed):
             self.model = config.build().to(device)
         self.optimizer = torch.optim.Adam(self.model.parameters(), settings.lr)
