@@ -1,0 +1,63 @@
+"""Small data sets and runs, which train in a fraction of a second."""
+
+import numpy as np
+import torch
+from PIL import Image
+from safetensors.torch import load_file
+
+import uapml_ext
+from uapml_ext.data import ImageSet
+
+QUICK = {
+    "ways": 3,
+    "queries": 2,
+    "tasks": 2,
+    "iterations": 6,
+    "val_every": 2,
+    "val_episodes": 8,
+    "device": "cpu",
+    "progress": False,
+}
+
+
+def patterns(name="patterns", classes=25, each=6, size=16, channels=1, seed=0):
+    """Each class is a random picture under heavy noise."""
+    rng = np.random.default_rng(seed)
+    pictures = rng.uniform(64, 192, (classes, size, size, channels)).repeat(each, 0)
+    images = rng.normal(pictures, 25).clip(0, 255).astype(np.uint8)
+    names = tuple(f"{name} {number:02}" for number in range(classes))
+    return ImageSet(name, images, np.arange(classes).repeat(each), names)
+
+
+def save_npz(path, data=None):
+    data = data or patterns()
+    np.savez(path, images=data.images, labels=data.labels, class_names=data.class_names)
+    return path
+
+
+def save_folder(root, data):
+    for number, (image, label) in enumerate(zip(data.images, data.labels, strict=True)):
+        save_image(root / data.class_names[label] / f"{number:04}.png", image.squeeze())
+    return root
+
+
+def save_image(path, image, **options):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    (image if isinstance(image, Image.Image) else Image.fromarray(image)).save(path, **options)
+
+
+def quick_train(data, out, **changes):
+    return uapml_ext.train(data, out, **{**QUICK, **changes})
+
+
+def quick_evaluate(run, data=None, **changes):
+    return uapml_ext.evaluate(run, data, **{"episodes": 40, "progress": False, **changes})
+
+
+def same_tensors(first, second):
+    first, second = load_file(first), load_file(second)
+    return first.keys() == second.keys() and all(torch.equal(first[k], second[k]) for k in first)
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.glob("[!.]*")}

@@ -1,0 +1,97 @@
+import numpy as np
+import pytest
+import torch
+from small_data import contents, patterns, quick_evaluate, quick_train
+
+from uapml_ext import Run, UapmlError
+from uapml_ext.data import EpisodeSampler
+from uapml_ext.progress import bars
+from uapml_ext.training import scoring
+
+SETS = [patterns("grey"), patterns("colour", size=20, channels=3, seed=1)]
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    return quick_train(SETS, tmp_path_factory.mktemp("run"), iterations=20, val_every=20).folder
+
+
+@pytest.fixture
+def sampler(run):
+    mixture = Run(run).config().mixture(SETS, progress=False)
+    return EpisodeSampler(mixture, "test", ways=3, shots=1, queries=2)
+
+
+def accuracies(model, sampler, episodes):
+    return scoring.episode_accuracies(
+        model, sampler, episodes, seed=0, device=torch.device("cpu"), progress=bars(False)
+    )
+
+
+def logits(model, support, labels, query):
+    return model.predict(model.embed(support)[None], labels[None], model.embed(query)[None], 3)[0]
+
+
+def test_batched_evaluation_equals_one_episode_at_a_time(run, monkeypatch, sampler):
+    model, expected = Run(run).model(), []
+    for support, labels, query, targets in zip(*sampler.sample(range(40)).batch(), strict=True):
+        expected.append((logits(model, support, labels, query).argmax(1) == targets).numpy().mean())
+    monkeypatch.setattr(scoring, "_VALUES_AT_ONCE", 7 * 9 * 64)
+    monkeypatch.setattr(scoring, "_PIXELS_AT_ONCE", 11 * 16 * 16)
+    result = quick_evaluate(run, SETS)
+    assert result.accuracy == pytest.approx(np.mean(expected))
+    assert result.ci95 == pytest.approx(1.96 * np.std(expected, ddof=1) / 40**0.5)
+    assert result.data_sets["colour"].accuracy == pytest.approx(np.mean(expected[1::2]))
+
+
+def test_a_prediction_does_not_depend_on_the_other_queries(run, sampler):
+    model = Run(run).model()
+    support, labels, query, _ = (part[0] for part in sampler.sample([0]).batch())
+    alone = torch.cat([logits(model, support, labels, image[None]) for image in query])
+    torch.testing.assert_close(alone, logits(model, support, labels, query), atol=1e-4, rtol=1e-4)
+
+
+def test_evaluation_changes_nothing(run, sampler):
+    model, saved = Run(run).model(), contents(run)
+    before = {name: value.clone() for name, value in model.state_dict().items()}
+    accuracies(model, sampler, 10)
+    quick_evaluate(run, SETS)
+    torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
+    assert contents(run) == saved
+
+
+def test_work_is_bounded_however_many_episodes(run, sampler):
+    model, embedded, batches = Run(run).model(), [], []
+    model.backbone.register_forward_hook(lambda _, __, features: embedded.append(len(features)))
+    model.head.register_forward_hook(lambda _, __, adapted: batches.append(adapted.logits))
+    accuracies(model, sampler, 10_000)
+    assert sum(embedded) == 2 * 5 * 6, "each test image once"
+    assert 1000 < max(map(len, batches)) < 10_000
+    assert not any(batch.requires_grad for batch in batches)
+
+
+def test_a_result_records_enough_to_repeat_it(run):
+    given = {"ways": 4, "shots": 2, "queries": 3, "split": "val", "seed": 3, "episodes": 30}
+    result = quick_evaluate(run, SETS, sample_at_test=True, **given)
+    protocol = result.protocol
+    assert given.items() <= protocol.items()
+    assert (protocol["image_size"], protocol["batch_norm"]) == (16, "running")
+    assert protocol["classes"] == {"grey": 4, "colour": 4}
+    assert protocol["method_settings"]["sample_at_test"]
+    assert quick_evaluate(run, SETS, sample_at_test=True, **given) == result
+    assert quick_evaluate(run, SETS, **given | {"seed": 4}).accuracy != result.accuracy
+
+
+@pytest.mark.parametrize(
+    ("data", "changes", "message"),
+    [
+        (None, {}, "trained on data in memory"),
+        (SETS, {"merge": "shift"}, "no test-time setting named 'merge'"),
+        (SETS, {"modulation": "off"}, "expected one of none, soft, hard, frozen"),
+        (SETS * 2, {"episodes": 3}, "at least 4"),
+        (SETS, {"prompt_lr": 1e30}, "predicts NaN"),
+    ],
+)
+def test_bad_requests_are_explained(run, data, changes, message):
+    with pytest.raises(UapmlError, match=message):
+        quick_evaluate(run, data, **changes)
