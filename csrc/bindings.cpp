@@ -10,7 +10,7 @@ namespace py = pybind11;
 namespace uapml {
 namespace {
 
-// The layout of DLPack's DLTensor, with which a "dltensor" capsule's contents begin.
+// The layouts of DLTensor, DLManagedTensorVersioned and DLPackExchangeAPI, in DLPack 1.x.
 struct DlTensor {
   void* data;
   std::int32_t device_type, device_id, dimensions;
@@ -18,6 +18,22 @@ struct DlTensor {
   std::uint16_t lanes;
   const Index *shape, *strides;
   std::uint64_t byte_offset;
+};
+struct DlManaged {
+  std::uint32_t major, minor;
+  void* manager;
+  void (*deleter)(DlManaged*);
+  std::uint64_t flags;
+  DlTensor tensor;
+};
+struct DlExchange {
+  std::uint32_t major, minor;
+  const DlExchange* older;
+  int (*allocate)(DlTensor* like, DlManaged** out, void* error,
+                  void (*set_error)(void* error, const char* kind, const char* message));
+  void *managed_from_python, *managed_to_python;
+  int (*view)(void* object, DlTensor* out);
+  int (*current_stream)(std::int32_t device_type, std::int32_t device_id, void** out);
 };
 constexpr int kDlCpu = 1, kDlCuda = 2, kDlPinned = 3;
 constexpr int kDlInt = 0, kDlUnsigned = 1, kDlFloat = 2;
@@ -30,74 +46,107 @@ Argument::Kind kind_of(const DlTensor& t) {
   throw py::type_error("uapml_ext: no kernel takes a tensor of this dtype");
 }
 
-// The capsule is borrowed, not consumed: it keeps its tensor alive and later frees it.
-Argument read_tensor(py::handle capsule, int device) {
-  const auto* t = static_cast<const DlTensor*>(PyCapsule_GetPointer(capsule.ptr(), "dltensor"));
-  if (!t) throw py::error_already_set();
-  const bool on_host = t->device_type == kDlCpu || t->device_type == kDlPinned;
-  if (device < 0 ? !on_host : t->device_type != kDlCuda || t->device_id != device) {
-    throw py::value_error("uapml_ext: a kernel's tensors must be on one device");
-  }
+bool is_contiguous(const DlTensor& t) {
   Index size = 1;
-  bool contiguous = true;
-  for (int axis = t->dimensions - 1; axis >= 0; --axis) {
-    contiguous &= !t->strides || t->shape[axis] == 1 || t->strides[axis] == size;
-    size *= t->shape[axis];
+  for (int axis = t.dimensions - 1; t.strides && axis >= 0; size *= t.shape[axis--]) {
+    if (t.shape[axis] != 1 && t.strides[axis] != size) return false;
   }
-  if (size && !(contiguous && t->data)) {
-    throw py::value_error("uapml_ext: a kernel's tensors must be contiguous and hold data");
-  }
-  void* data = size ? static_cast<char*>(t->data) + t->byte_offset : nullptr;
-  return {kind_of(*t), 0, {}, data, t->shape, t->dimensions, size};
+  return true;
 }
 
-// Nested lists and tuples are flattened.
-void read_arguments(py::handle values, int device, std::vector<Argument>& arguments) {
-  for (const py::handle value : values) {
-    if (value.is_none()) {
+// One call from Python, on the device of its first tensor. Torch's exchange table describes a
+// tensor in a tenth of the time that a capsule takes. It also supplies the stream and the working
+// memory, so torch's caching allocator and CUDA graphs know of both.
+class PythonCall final : public Context {
+ public:
+  explicit PythonCall(py::handle table) {
+    torch_ = static_cast<DlExchange*>(PyCapsule_GetPointer(table.ptr(), "dlpack_exchange_api"));
+    if (!torch_) throw py::error_already_set();
+    while (torch_ && torch_->major != 1) torch_ = torch_->older;
+    if (!torch_ || !torch_->view) {
+      throw std::runtime_error("uapml_ext: this torch does not offer DLPack 1; update uapml_ext");
+    }
+    arguments.reserve(64);
+  }
+  ~PythonCall() {
+    for (DlManaged* memory : memory_) memory->deleter(memory);
+  }
+
+  std::vector<Argument> arguments;
+
+  // Nested lists and tuples are flattened.
+  void read(PyObject* value) {
+    if (value == Py_None) {
       arguments.emplace_back();
-    } else if (PyCapsule_CheckExact(value.ptr())) {
-      arguments.push_back(read_tensor(value, device));
-    } else if (PyUnicode_Check(value.ptr())) {
-      arguments.push_back({Argument::Kind::text, 0, value.cast<std::string_view>()});
-    } else if (PyTuple_Check(value.ptr()) || PyList_Check(value.ptr())) {
-      read_arguments(value, device, arguments);
+    } else if (PyTuple_Check(value) || PyList_Check(value)) {
+      for (Py_ssize_t i = 0; i < PySequence_Fast_GET_SIZE(value); ++i) {
+        read(PySequence_Fast_GET_ITEM(value, i));
+      }
+    } else if (PyUnicode_Check(value)) {
+      arguments.push_back({Argument::Kind::text, 0, py::cast<std::string_view>(value)});
+    } else if (PyFloat_Check(value) || PyLong_Check(value)) {
+      arguments.push_back({Argument::Kind::number, py::cast<double>(value)});
     } else {
-      arguments.push_back({Argument::Kind::number, value.cast<double>()});
+      arguments.push_back(read_tensor(value));
     }
   }
-}
-
-// Working memory comes from torch, so that its caching allocator and CUDA graphs know of it.
-class TorchContext final : public Context {
- public:
-  explicit TorchContext(py::handle allocator) : allocator_(allocator) {}
 
   void* allocate(Index bytes) override {
     if (bytes == 0) return nullptr;
-    const py::gil_scoped_acquire lock;
-    capsules_.push_back(allocator_(bytes, device));
-    const Argument memory = read_tensor(capsules_.back(), device);
-    if (memory.size < bytes) throw py::value_error("uapml_ext: the workspace is too small");
-    return memory.data;
+    DlTensor like{nullptr, device < 0 ? kDlCpu : kDlCuda, most(device, 0), 1, kDlUnsigned, 8, 1,
+                  &bytes};
+    DlManaged* memory = nullptr;
+    std::string error;
+    const auto set_error = [](void* to, const char*, const char* message) {
+      *static_cast<std::string*>(to) = message;
+    };
+    if (torch_->allocate(&like, &memory, &error, set_error)) throw std::runtime_error(error);
+    memory_.push_back(memory);
+    return static_cast<char*>(memory->tensor.data) + memory->tensor.byte_offset;
   }
 
  private:
-  py::handle allocator_;
-  std::vector<py::object> capsules_;
+  // The view is valid for as long as the tensor is.
+  DlTensor view(py::handle tensor) const {
+    DlTensor t;
+    if (torch_->view(tensor.ptr(), &t)) throw py::error_already_set();
+    return t;
+  }
+
+  Argument read_tensor(py::handle tensor) {
+    DlTensor t = view(tensor);
+    if (!is_contiguous(t)) t = view(copies_.emplace_back(tensor.attr("contiguous")()));
+    const bool on_host = t.device_type == kDlCpu || t.device_type == kDlPinned;
+    if (arguments.empty() && t.device_type == kDlCuda) use_gpu(t.device_id);
+    if (device < 0 ? !on_host : t.device_type != kDlCuda || t.device_id != device) {
+      throw py::value_error("uapml_ext: a kernel's tensors must be on one device");
+    }
+    Index size = 1;
+    for (int axis = 0; axis < t.dimensions; ++axis) size *= t.shape[axis];
+    if (size && !(t.data && is_contiguous(t))) {
+      throw py::value_error("uapml_ext: a kernel's tensors must hold data");
+    }
+    void* data = size ? static_cast<char*>(t.data) + t.byte_offset : nullptr;
+    return {kind_of(t), 0, {}, data, t.shape, t.dimensions, size};
+  }
+
+  void use_gpu(int number) {
+    device = number;
+    if (torch_->current_stream(kDlCuda, device, &stream)) throw py::error_already_set();
+  }
+
+  const DlExchange* torch_;
+  std::vector<py::object> copies_;
+  std::vector<DlManaged*> memory_;
 };
 
-void launch_from_python(std::string_view op, bool backward, const py::tuple& values, int device,
-                        std::uintptr_t stream, int threads, py::handle allocator) {
-  TorchContext context(allocator);
-  context.device = device;
-  context.stream = stream;
-  context.threads = most(threads, 1);
-  std::vector<Argument> arguments;
-  arguments.reserve(48);
-  read_arguments(values, device, arguments);
+void launch_from_python(std::string_view op, bool backward, const py::tuple& arguments, int threads,
+                        py::handle exchange_table) {
+  PythonCall call(exchange_table);
+  call.threads = most(threads, 1);
+  call.read(arguments.ptr());
   const py::gil_scoped_release unlock;
-  launch(op, backward, arguments, context);
+  launch(op, backward, call.arguments, call);
 }
 
 }  // namespace

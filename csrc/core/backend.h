@@ -22,7 +22,7 @@ class Context {
  public:
   int threads = 1;
   int device = -1;  // a CUDA device, or -1 for the CPU
-  std::uintptr_t stream = 0;
+  void* stream = nullptr;
 
   // Aligned to 64 bytes, and valid for as long as the context is.
   virtual void* allocate(Index bytes) = 0;

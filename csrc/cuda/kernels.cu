@@ -81,7 +81,7 @@ void run(const Problem& problem, Context& context) {
           "reserve shared memory");
   }
   kernel<<<blocks, kThreads, workspace ? 0 : bytes,
-           reinterpret_cast<cudaStream_t>(context.stream)>>>(problem, items, workspace, bytes);
+           static_cast<cudaStream_t>(context.stream)>>>(problem, items, workspace, bytes);
   check(cudaGetLastError(), "launch a kernel");
 }
 

@@ -4,5 +4,14 @@ from uapml_ext.ops.inner_loop import inner_step
 from uapml_ext.ops.native import backend_info
 from uapml_ext.ops.posterior import modulated_update, sample_prompt
 from uapml_ext.reference.inner_call import Adapted
+from uapml_ext.reference.search import cosine_search, task_search
 
-__all__ = ["Adapted", "backend_info", "inner_step", "modulated_update", "sample_prompt"]
+__all__ = [
+    "Adapted",
+    "backend_info",
+    "cosine_search",
+    "inner_step",
+    "modulated_update",
+    "sample_prompt",
+    "task_search",
+]

@@ -1,11 +1,19 @@
-"""Joins a pair of kernels and their twin to autograd, torch.compile and torch.func."""
+"""Joins a pair of kernels and their twin to autograd, torch.compile and torch.func.
+
+At the usual sizes the Python in this file takes as long as the kernels, so it is written for speed.
+"""
 
 from collections.abc import Callable, Sequence
+from itertools import compress
 from typing import Any, get_type_hints
 
 import torch
-from torch import Tensor
+from torch import Tensor, contiguous_format, empty_like, is_grad_enabled
+from torch._C import _are_functorch_transforms_active as in_transform
+from torch._C import _get_tracing_state, _len_torch_dispatch_stack
+from torch._C._functorch import is_legacy_batchedtensor
 from torch.autograd import forward_ad
+from torch.compiler import is_compiling
 
 from uapml_ext.ops.native import launch
 from uapml_ext.reference.arguments import Prior
@@ -24,6 +32,7 @@ _SCHEMA_TYPES = {
 _PLAIN = frozenset((Tensor, torch.nn.Parameter, type(None)))
 
 Outputs = tuple[Tensor, ...]
+Optionals = Sequence[Tensor | None]
 
 
 class FusedOp:
@@ -43,65 +52,80 @@ class FusedOp:
         *,
         has_tape: bool = False,
     ) -> None:
-        self.name, self.call_type, self.allocate, self.twin = name, call_type, allocate, twin
-        self.has_tape = has_tape
+        self.name, self.allocate, self.twin, self.has_tape = name, allocate, twin, has_tape
         types = {field: _SCHEMA_TYPES[hint] for field, hint in get_type_hints(call_type).items()}
         self.tensors = sum(kind.startswith("Tensor") for kind in types.values())
-        self.constants = (None,) * (len(types) - self.tensors)
-        self._register(", ".join(f"{kind} {field}" for field, kind in types.items()))
-
-        def forward(ctx: Any, call: Any, *tensors: Tensor | None) -> Outputs:
-            outputs = self._forward(call, True)
-            self._save(ctx, tensors, call[self.tensors :], outputs, True)
-            return outputs
-
-        def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-            return None, *self._differentiate(ctx, grads, ctx.needs_input_grad[1:])
-
-        methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-        self.function: Any = type(name, (torch.autograd.Function,), methods)
+        self._register(call_type, ", ".join(f"{kind} {field}" for field, kind in types.items()))
+        self.apply = self._eager_function().apply
 
     def __call__(self, call: Any) -> Sequence[Tensor]:
         tensors = call[: self.tensors]
         if not (tensors[0].is_cpu or tensors[0].is_cuda):
             return self.twin(*call)
-        record = torch.is_grad_enabled() and any(
-            [x is not None and x.requires_grad for x in tensors]
-        )
-        if not torch.compiler.is_compiling():
-            if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+        record = False
+        if is_grad_enabled():
+            for tensor in tensors:
+                if tensor is not None and tensor.requires_grad:
+                    record = True
+                    break
+        if not is_compiling():
+            if in_transform() or forward_ad._current_level >= 0:
                 return self.twin(*call)
-            # At the usual sizes the dispatcher would take longer than the kernel.
             if _unobserved(tensors):
-                return self.function.apply(call, *tensors) if record else self._forward(call, False)
+                return self.apply(*tensors, call) if record else self._forward(call, False)
         return self.op(*call, record)
 
-    def _register(self, fields: str) -> None:
+    def _eager_function(self) -> Any:
+        """The op without the dispatcher, for when nothing has to observe it."""
+        count, has_tape = self.tensors, self.has_tape
+
+        def forward(ctx: Any, *arguments: Any) -> Outputs:
+            call = arguments[count]
+            outputs = self._forward(call, True)
+            ctx.set_materialize_grads(False)
+            ctx.settings = call[count:]
+            if not has_tape:
+                ctx.save_for_backward(*call[:count])
+                return outputs
+            ctx.save_for_backward(*call[:count], outputs[-1])
+            return outputs[:-1]
+
+        def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+            return *self._differentiate(ctx, grads), None
+
+        methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+        return type(self.name, (torch.autograd.Function,), methods)
+
+    def _register(self, call_type: Any, fields: str) -> None:
         """The same op for torch.compile, torch.export and tensor subclasses."""
-        make = self.call_type._make
+        count = self.tensors
 
         def forward(*arguments: Any) -> list[Tensor]:
-            return list(self._forward(make(arguments[:-1]), arguments[-1]))
+            return list(self._forward(call_type._make(arguments[:-1]), arguments[-1]))
 
         def forward_fake(*arguments: Any) -> list[Tensor]:
-            return list(self.allocate(make(arguments[:-1]), arguments[-1]))
+            return list(self.allocate(call_type._make(arguments[:-1]), arguments[-1]))
 
         def backward(*arguments: Any) -> list[Tensor]:
             *call, given, needed = arguments
-            found = self._backward(call[: self.tensors], call[self.tensors :], given, needed)
-            return [x for x in found if x is not None]
+            return list(compress(self._backward(call[:count], call[count:], given, needed), needed))
 
         def backward_fake(*arguments: Any) -> list[Tensor]:
-            return [
-                x for x in _gradients(arguments[: self.tensors], arguments[-1]) if x is not None
-            ]
+            needed = arguments[-1]
+            return list(compress(_empty_gradients(arguments[:count], needed), needed))
 
         def save(ctx: Any, inputs: Any, output: Any) -> None:
-            self._save(ctx, inputs[: self.tensors], inputs[self.tensors : -1], output, inputs[-1])
+            tape = output[-1:] if self.has_tape else ()
+            ctx.save_for_backward(*inputs[:count], *tape)
+            ctx.mark_non_differentiable(*tape)
+            ctx.set_materialize_grads(False)
+            ctx.settings, ctx.recorded = inputs[count:-1], inputs[-1]
 
-        def differentiate(ctx: Any, grads: Any) -> tuple[Tensor | None, ...]:
-            found = self._differentiate(ctx, grads, ctx.needs_input_grad[: self.tensors])
-            return *found, *self.constants, None
+        def differentiate(ctx: Any, grads: Optionals) -> tuple[Tensor | None, ...]:
+            # A graph that was traced without gradients has left no tape.
+            method = self._differentiate if ctx.recorded else self._differentiate_twin
+            found = method(ctx, grads[:-1] if self.has_tape else grads)
+            return *found, *[None] * (len(ctx.settings) + 1)
 
         self.op = _define(self.name, f"{fields}, bool record", forward, forward_fake)
         self.backward_op = _define(
@@ -114,61 +138,45 @@ class FusedOp:
 
     def _forward(self, call: Any, record: bool) -> Outputs:
         outputs = self.allocate(call, record)
-        launch(self.name, False, call[: self.tensors], call[self.tensors :], outputs)
+        launch(self.name, False, (call, outputs))
         return outputs
 
-    def _backward(
-        self, tensors: Any, settings: Any, given: Sequence[Tensor | None], needed: Sequence[bool]
-    ) -> list[Tensor | None]:
-        gradients = _gradients(tensors, needed)
-        launch(self.name, True, tensors, settings, (*given, *gradients))
+    def _backward(self, tensors: Any, settings: Any, given: Optionals, needed: Any) -> list[Any]:
+        gradients = _empty_gradients(tensors, needed)
+        launch(self.name, True, (tensors, settings, given, gradients))
         return gradients
 
-    def _save(self, ctx: Any, tensors: Any, settings: Any, outputs: Any, record: bool) -> None:
-        tape = outputs[-1:] if self.has_tape else ()
-        ctx.save_for_backward(*tensors, *tape)
-        ctx.mark_non_differentiable(*tape)
-        ctx.set_materialize_grads(False)
-        ctx.settings, ctx.recorded = settings, record
-
-    def _differentiate(
-        self, ctx: Any, grads: Sequence[Tensor | None], needed: Sequence[bool]
-    ) -> Sequence[Tensor | None]:
-        saved = ctx.saved_tensors
-        tensors, tape = saved[: self.tensors], saved[self.tensors :]
-        grads = grads[: len(grads) - len(tape)]
-        # A kernel's gradient would pass for a constant in a second derivative, and has no rule for
-        # a batch of upstream gradients.
-        if torch.is_grad_enabled() or not ctx.recorded or _batched(grads):
-            return self._differentiate_twin(tensors, ctx.settings, grads, needed)
-        given = (*tape, *grads)
-        if _unobserved(saved + given):
+    def _differentiate(self, ctx: Any, grads: Optionals) -> Optionals:
+        # A kernel's gradient would pass for a constant in a second derivative, and it has no rule
+        # for a batch of upstream gradients.
+        if is_grad_enabled() or in_transform():
+            return self._differentiate_twin(ctx, grads)
+        for grad in grads:
+            if grad is not None and is_legacy_batchedtensor(grad):
+                return self._differentiate_twin(ctx, grads)
+        saved, needed = ctx.saved_tensors, ctx.needs_input_grad[: self.tensors]
+        tensors, given = saved[: self.tensors], (*saved[self.tensors :], *grads)
+        if _unobserved(tensors + given):
             return self._backward(tensors, ctx.settings, given, needed)
-        found = iter(self.backward_op(*tensors, *ctx.settings, given, needed))
-        return [next(found) if need else None for need in needed]
+        return _spread(self.backward_op(*tensors, *ctx.settings, given, needed), needed)
 
-    def _differentiate_twin(
-        self, tensors: Any, settings: Any, grads: Sequence[Tensor | None], needed: Sequence[bool]
-    ) -> Sequence[Tensor | None]:
-        create_graph = torch.is_grad_enabled()
+    def _differentiate_twin(self, ctx: Any, grads: Optionals) -> Optionals:
+        tensors, needed = ctx.saved_tensors[: self.tensors], ctx.needs_input_grad[: self.tensors]
         with torch.enable_grad():
             # Views keep the derivatives partial when one input is, or depends on, another.
             views = [x.view_as(x) if need else x for x, need in zip(tensors, needed, strict=True)]
-            outputs = self.twin(*views, *settings)
-        used = [(y, g) for y, g in zip(outputs, grads, strict=True) if g is not None]
-        used = [(y, g) for y, g in used if y.requires_grad]
-        if not used:
+            outputs = self.twin(*views, *ctx.settings)
+        used = [g is not None and y.requires_grad for y, g in zip(outputs, grads, strict=True)]
+        if not any(used):
             return [None] * len(needed)
-        found = iter(
-            torch.autograd.grad(
-                [y for y, _ in used],
-                [x for x, need in zip(views, needed, strict=True) if need],
-                [g for _, g in used],
-                create_graph=create_graph,
-                materialize_grads=True,
-            )
+        found = torch.autograd.grad(
+            list(compress(outputs, used)),
+            list(compress(views, needed)),
+            list(compress(grads, used)),
+            create_graph=is_grad_enabled(),
+            materialize_grads=True,
         )
-        return [next(found) if need else None for need in needed]
+        return _spread(found, needed)
 
 
 def _define(name: str, fields: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Any:
@@ -179,21 +187,20 @@ def _define(name: str, fields: str, kernel: Callable[..., Any], fake: Callable[.
     return getattr(torch.ops.uapml_ext, name).default
 
 
-def _gradients(tensors: Any, needed: Sequence[bool]) -> list[Tensor | None]:
-    return [
-        torch.empty_like(x, memory_format=torch.contiguous_format) if need else None
-        for x, need in zip(tensors, needed, strict=True)
-    ]
+def _empty_gradients(tensors: Any, needed: Sequence[bool]) -> list[Any]:
+    gradients: list[Tensor | None] = [None] * len(tensors)
+    for position in compress(range(len(tensors)), needed):
+        gradients[position] = empty_like(tensors[position], memory_format=contiguous_format)
+    return gradients
 
 
-def _unobserved(tensors: Sequence[Tensor | None]) -> bool:
+def _spread(gradients: Sequence[Tensor], needed: Sequence[bool]) -> Optionals:
+    remaining = iter(gradients)
+    return [next(remaining) if need else None for need in needed]
+
+
+def _unobserved(tensors: Optionals) -> bool:
     """Whether no tracer, dispatch mode or tensor subclass has to see the op."""
     return _PLAIN.issuperset(map(type, tensors)) and not (
-        torch._C._len_torch_dispatch_stack() or torch._C._get_tracing_state()
-    )
-
-
-def _batched(grads: Sequence[Tensor | None]) -> bool:
-    return torch._C._are_functorch_transforms_active() or any(
-        [g is not None and torch._C._functorch.is_legacy_batchedtensor(g) for g in grads]
+        _len_torch_dispatch_stack() or _get_tracing_state()
     )

@@ -66,7 +66,7 @@ def inner_step(
         prompt, steps, lr, prompt_lr, merge, modulation, gamma, noise, generator, prior,
         first_order,
     )  # fmt: skip
-    return collect(call, _OP(call), single=support.dim() == 2)
+    return collect(call, _OP(call), support.dim() == 2)
 
 
 def _allocate(call: InnerCall, record: bool) -> tuple[Tensor, ...]:
@@ -83,12 +83,12 @@ def _allocate(call: InnerCall, record: bool) -> tuple[Tensor, ...]:
         tape = tasks * (state + call.steps * (state + step))
     empty = call.support.new_empty
     return (
-        empty((tasks, queries, call.ways)),
-        empty((tasks, size)),
-        empty((tasks, call.ways, features)),
-        empty((tasks, call.ways)),
-        empty((tasks,)),
-        empty((tape,)),
+        empty(tasks, queries, call.ways),
+        empty(tasks, size),
+        empty(tasks, call.ways, features),
+        empty(tasks, call.ways),
+        empty(tasks),
+        empty(tape),
     )
 
 

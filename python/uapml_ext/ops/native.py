@@ -1,10 +1,6 @@
 """Calls into the compiled extension."""
 
-from collections.abc import Iterable, Sequence
-
 import torch
-from torch import Tensor
-from torch.utils.dlpack import to_dlpack
 
 # Importing torch first makes its OpenMP runtime the one that the kernels use.
 try:
@@ -14,6 +10,8 @@ except ImportError as error:
         f"uapml_ext's compiled extension did not load ({error}). Reinstall it with `pip install .`;"
         " until then, uapml_ext.reference has the same functions in plain PyTorch."
     ) from error
+
+_EXCHANGE_TABLE = torch.Tensor.__dlpack_c_exchange_api__
 
 
 def backend_info() -> dict[str, str | list[str]]:
@@ -26,28 +24,6 @@ def backend_info() -> dict[str, str | list[str]]:
     }
 
 
-def launch(
-    op: str,
-    backward: bool,
-    inputs: Sequence[Tensor | None],
-    settings: Sequence[object],
-    others: Iterable[Tensor | None],
-) -> None:
-    """Run a kernel. `others` ends with the contiguous tensors that it writes."""
-    assert inputs[0] is not None
-    device = inputs[0].get_device()
-    stream = 0 if device < 0 else torch.cuda.current_stream(device).cuda_stream
-    arguments = (_capsules(inputs), settings, _capsules(others))
-    _C.launch(op, backward, arguments, device, stream, torch.get_num_threads(), _workspace)
-
-
-def _capsules(tensors: Iterable[Tensor | None]) -> list[object]:
-    return [None if tensor is None else to_dlpack(tensor.contiguous()) for tensor in tensors]
-
-
-_CPU = torch.device("cpu")
-
-
-def _workspace(size: int, device: int) -> object:
-    where = _CPU if device < 0 else torch.device("cuda", device)
-    return to_dlpack(torch.empty(size, dtype=torch.uint8, device=where))
+def launch(op: str, backward: bool, arguments: tuple[object, ...]) -> None:
+    """Run a kernel on its tensors' device. Those that it writes must be contiguous."""
+    _C.launch(op, backward, arguments, torch.get_num_threads(), _EXCHANGE_TABLE)

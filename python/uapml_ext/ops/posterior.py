@@ -52,7 +52,7 @@ def modulated_update(
 
 def _allocate_sample(call: posterior.SampleCall, record: bool) -> tuple[Tensor, ...]:
     shape = call.noise.shape
-    return call.noise.new_empty(shape), call.noise.new_empty((shape[0],))
+    return call.noise.new_empty(*shape), call.noise.new_empty(shape[0])
 
 
 def _allocate_update(call: posterior.UpdateCall, record: bool) -> tuple[Tensor, ...]:

@@ -5,5 +5,6 @@ They are the ops' specification. They run on any device and to any order of deri
 
 from uapml_ext.reference.inner_loop import inner_step
 from uapml_ext.reference.posterior import modulated_update, sample_prompt
+from uapml_ext.reference.search import cosine_search, task_search
 
-__all__ = ["inner_step", "modulated_update", "sample_prompt"]
+__all__ = ["cosine_search", "inner_step", "modulated_update", "sample_prompt", "task_search"]

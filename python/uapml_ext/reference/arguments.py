@@ -66,6 +66,17 @@ class Checker:
             raise TypeError(f"{self.op}: labels is {value.dtype}; convert it with .long()")
         return value
 
+    def head(
+        self, weight: Tensor, bias: Tensor | None, tasks: tuple[int, ...], features: int
+    ) -> tuple[Tensor, Tensor]:
+        ways = self.rank("head_weight", weight, (2, 3), "[C, H] or [B, C, H]")[-2]
+        if ways == 0:
+            raise self.error("head_weight has no rows; it needs one for each class")
+        return (
+            self.floats("head_weight", weight, (ways, features), (*tasks, ways, features)),
+            self.floats("head_bias", bias, (ways,), (*tasks, ways)),
+        )
+
     def rate(
         self, name: str, value: float | Tensor | None, *shapes: tuple[int, ...]
     ) -> tuple[Tensor | None, float]:

@@ -82,15 +82,11 @@ def check_call(
 
     scale, scale_value = None, 0.0
     if mean_scale is None and head_weight is not None:
-        rows = check.rank("head_weight", head_weight, (2, 3), "[C, H] or [B, C, H]")[-2]
-        if rows == 0:
-            raise check.error("head_weight has no rows; it needs one for each class")
+        head_weight, head_bias = check.head(head_weight, head_bias, tasks, features)
+        rows = head_bias.shape[-1]
         if ways is not None and ways != rows:
             raise check.error(f"ways is {ways} but head_weight has {rows} rows; leave ways out")
         ways = rows
-        head = (ways, features)
-        head_weight = check.floats("head_weight", head_weight, head, tasks + head)
-        head_bias = check.floats("head_bias", head_bias, (ways,), (*tasks, ways))
     elif mean_scale is not None and head_weight is None and head_bias is None:
         ways = check.count("ways", ways, 1)
         scale, scale_value = check.rate("mean_scale", mean_scale)

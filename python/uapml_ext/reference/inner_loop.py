@@ -43,7 +43,7 @@ def inner_step(
         prompt, steps, lr, prompt_lr, merge, modulation, gamma, noise, generator, prior,
         first_order,
     )  # fmt: skip
-    return collect(call, adapt(*call), single=support.dim() == 2)
+    return collect(call, adapt(*call), support.dim() == 2)
 
 
 def adapt(*arguments: object) -> tuple[Tensor, ...]:
