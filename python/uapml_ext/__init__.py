@@ -13,11 +13,14 @@ if TYPE_CHECKING:
     from uapml_ext.head import HeadSettings as HeadSettings
     from uapml_ext.head import PromptedHead as PromptedHead
     from uapml_ext.ops import Adapted as Adapted
+    from uapml_ext.ops import cosine_search as cosine_search
     from uapml_ext.ops import inner_step as inner_step
     from uapml_ext.ops import modulated_update as modulated_update
     from uapml_ext.ops import sample_prompt as sample_prompt
+    from uapml_ext.ops import task_search as task_search
     from uapml_ext.training.evaluation import evaluate as evaluate
     from uapml_ext.training.run import Run as Run
+    from uapml_ext.training.similar import similar_tasks as similar_tasks
     from uapml_ext.training.trainer import train as train
 
 # Each name is imported on first use, so that `uapml --help` does not load torch.
@@ -27,12 +30,15 @@ _EXPORTS = {
     "PromptedHead": "head",
     "Run": "training.run",
     "UapmlError": "errors",
+    "cosine_search": "ops",
     "evaluate": "training.evaluation",
     "info": "environment",
     "inner_step": "ops",
     "modulated_update": "ops",
     "run_demo": "demo",
     "sample_prompt": "ops",
+    "similar_tasks": "training.similar",
+    "task_search": "ops",
     "train": "training.trainer",
 }
 _SUBMODULES = ("backbones", "data", "ops", "reference")

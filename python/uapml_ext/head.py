@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from uapml_ext.errors import UapmlError
-from uapml_ext.ops import Adapted, inner_step
-from uapml_ext.settings import Settings, setting
+from uapml_ext.memory import NO_MEMORY, Matches, MemorySettings, TaskMemory, pull
+from uapml_ext.ops import Adapted, inner_step, task_search
+from uapml_ext.settings import setting
 
 # Squared distances, and a step's effect on the logits, grow with the features' width. With the
 # values that suit 64 features, Conv4's 1,600 at 84 px start training at a loss of 20, not 2.
@@ -17,7 +18,7 @@ _SCALE_TIMES_WIDTH, _RATE_TIMES_WIDTH = 8.0, 0.5
 
 
 @dataclass(frozen=True, kw_only=True)
-class HeadSettings(Settings):
+class HeadSettings(MemorySettings):
     """How a `PromptedHead` is built and how it adapts."""
 
     start: Literal["means", "learned"] = setting(
@@ -61,12 +62,20 @@ class HeadSettings(Settings):
     )
     first_order: bool = setting(False, "Treat each inner gradient as a constant.")
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.memory_size and not self.prompt_size:
+            raise UapmlError("the task memory stores prompts; set prompt_size, or memory_size to 0")
+
 
 class PromptedHead(nn.Module):
     """A classifier that adapts a Bayesian prompt and a linear head to each support set.
 
     In training mode it samples the prompt (UAPML's Algorithm 1). In evaluation mode it follows
     the test settings (Algorithm 2), which by default start from the posterior mean.
+
+    With `memory_size`, it then pulls the prompt towards that of the most similar task that
+    `remember` has stored, and adapts further (PAML's Eq. 2 to 4).
 
     Args:
         features: Width of the backbone's output.
@@ -104,6 +113,9 @@ class PromptedHead(nn.Module):
                 bound = 1 / math.sqrt(features + size)
                 nn.init.uniform_(self.prompt_weight, -bound, bound)
 
+        capacity = settings.memory_size
+        self.memory = TaskMemory(capacity, size, ways) if capacity else None
+
         # Worked out once, since a whole call takes only a fraction of a millisecond.
         self._train_options = _options(settings, width, settings.train_modulation)
         self._test_options = _options(settings, width, settings.modulation)
@@ -124,6 +136,67 @@ class PromptedHead(nn.Module):
         generator: torch.Generator | None = None,
     ) -> Adapted:
         """Adapt to each support set and classify its queries."""
+        projection, memory = self.projection, self.memory
+        if projection is not None:
+            support = projection(support)
+            query = None if query is None else projection(query)
+        if memory is None:
+            return self._adapt(support, labels, query, ways, generator)
+
+        first = self._adapt(support, labels, None, ways, generator)
+        prompt, search = first.prompt, self.settings.search
+        assert prompt is not None
+        if search != "off" and len(memory):
+            if search == "random":
+                index = memory.draw(prompt.shape[:-1], generator)
+            else:
+                index = self._search(first, support, labels, memory, 1)[1][..., 0]
+            stored = memory.stored[index]
+            with torch.no_grad():
+                own, other = (
+                    self._carry_on(first, s, support, labels, support, 0) for s in (prompt, stored)
+                )
+            assert own.logits is not None
+            assert other.logits is not None
+            prompt = prompt + pull(prompt, stored, own.logits, other.logits, labels)
+        second = self._carry_on(first, prompt, support, labels, query, self.settings.second_steps)
+        return second._replace(kl=first.kl)
+
+    def remember(self, prompts: Tensor, classes: Tensor | None = None) -> None:
+        """Store training tasks' adapted prompts [B, P], and any numbers [B, ways] that name them.
+
+        A call of the head never stores anything, so a task cannot find itself.
+        """
+        self._memory().store(prompts, classes)
+
+    @torch.no_grad()
+    def similar(
+        self,
+        support: Tensor,
+        labels: Tensor,
+        *,
+        ways: int | None = None,
+        k: int = 1,
+        generator: torch.Generator | None = None,
+    ) -> Matches:
+        """The `k` stored tasks most like each support set, or all if there are fewer."""
+        memory = self._memory()
+        if self.projection is not None:
+            support = self.projection(support)
+        first = self._adapt(support, labels, None, ways, generator)
+        return memory.matches(*self._search(first, support, labels, memory, k))
+
+    def extra_repr(self) -> str:
+        return f"features={self.features}, ways={self.ways}, start={self.settings.start}"
+
+    def _adapt(
+        self,
+        support: Tensor,
+        labels: Tensor,
+        query: Tensor | None,
+        ways: int | None,
+        generator: torch.Generator | None,
+    ) -> Adapted:
         if ways is None:
             ways = self.ways
         elif ways != self.ways and self.head_weight is not None:
@@ -131,10 +204,6 @@ class PromptedHead(nn.Module):
                 f"ways is {ways} but the head was learned for {self.ways} classes; "
                 f"use {self.ways} ways, or train with start=means"
             )
-        projection = self.projection
-        if projection is not None:
-            support = projection(support)
-            query = None if query is None else projection(query)
         mu = self.mu
         return inner_step(
             support,
@@ -152,8 +221,51 @@ class PromptedHead(nn.Module):
             **(self._train_options if self.training else self._test_options),
         )
 
-    def extra_repr(self) -> str:
-        return f"features={self.features}, ways={self.ways}, start={self.settings.start}"
+    def _carry_on(
+        self,
+        first: Adapted,
+        prompt: Tensor,
+        support: Tensor,
+        labels: Tensor,
+        query: Tensor | None,
+        steps: int,
+    ) -> Adapted:
+        """More steps, from the heads of `first` and from `prompt`."""
+        options = dict(self._train_options if self.training else self._test_options, steps=steps)
+        return inner_step(
+            support,
+            labels,
+            query,
+            head_weight=first.head_weight,
+            head_bias=first.head_bias,
+            mu=self.mu,
+            rho=self.rho,
+            prompt_weight=self.prompt_weight,
+            prompt=prompt,
+            **options,
+        )
+
+    def _search(
+        self, first: Adapted, support: Tensor, labels: Tensor, memory: TaskMemory, k: int
+    ) -> tuple[Tensor, Tensor]:
+        assert first.prompt is not None
+        assert self.prompt_weight is not None
+        return task_search(
+            support,
+            first.prompt,
+            memory.stored,
+            prompt_weight=self.prompt_weight,
+            head_weight=first.head_weight,
+            head_bias=first.head_bias,
+            merge=self.settings.merge,
+            labels=labels,
+            k=k,
+        )
+
+    def _memory(self) -> TaskMemory:
+        if self.memory is None:
+            raise UapmlError(NO_MEMORY)
+        return self.memory
 
 
 def _options(settings: HeadSettings, width: int, modulation: str) -> dict[str, Any]:

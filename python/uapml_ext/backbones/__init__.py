@@ -6,13 +6,15 @@ import torch
 from torch import nn
 
 from uapml_ext.backbones.conv4 import Conv4
+from uapml_ext.backbones.paml_conv import PamlConv
 from uapml_ext.settings import check_known
 
 BACKBONES: dict[str, Callable[[int], nn.Module]] = {
     "conv4": Conv4,
+    "paml-conv": PamlConv,
 }
 
-__all__ = ["BACKBONES", "Conv4", "build_backbone"]
+__all__ = ["BACKBONES", "Conv4", "PamlConv", "build_backbone"]
 
 
 def build_backbone(name: str, channels: int, image_size: int) -> tuple[nn.Module, int]:

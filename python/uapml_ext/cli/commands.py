@@ -9,7 +9,7 @@ import typer
 
 import uapml_ext
 from uapml_ext.cli.flags import given_settings, with_flags
-from uapml_ext.training.options import EvalSettings, TrainSettings
+from uapml_ext.training.options import EvalSettings, SimilarSettings, TrainSettings
 
 app = typer.Typer(
     help="Few-shot learning on fused kernels. Start with `uapml demo`.",
@@ -31,6 +31,7 @@ Assignments = Annotated[
         "--set", metavar="NAME=VALUE", help="A setting of the method; see `uapml info METHOD`."
     ),
 ]
+RunFolder = Annotated[Path, typer.Argument(help="The folder that `uapml train` wrote.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 Quiet = Annotated[bool, typer.Option("--quiet", help="Show no progress.")]
 
@@ -87,7 +88,7 @@ def train(
 @app.command()
 @with_flags(EvalSettings)
 def evaluate(
-    run: Annotated[Path, typer.Argument(help="The folder that `uapml train` wrote.")],
+    run: RunFolder,
     *,
     data: Data = None,
     as_json: Json = False,
@@ -114,11 +115,30 @@ def evaluate(
     print(f"Accuracy {result} (95% interval)")
     if len(result.data_sets) > 1:
         _print_rows({f"  {name}": str(score) for name, score in result.data_sets.items()})
+    fewest, most = result.protocol["shots"], result.protocol["max_shots"]
+    count = fewest if fewest == most else f"{fewest}- to {most}"
     print(
-        "{ways}-way {shots}-shot, {queries} queries a class, {episodes} episodes of {split} "
+        "{ways}-way {count}-shot, {queries} queries a class, {episodes} episodes of {split} "
         "classes, {image_size} px, seed {seed}, {checkpoint} checkpoint "
-        "(iteration {iteration})".format(**result.protocol)
+        "(iteration {iteration})".format(count=count, **result.protocol)
     )
+
+
+@app.command()
+@with_flags(SimilarSettings)
+def similar(
+    run: RunFolder,
+    task: Annotated[Path, typer.Argument(help="The new task: a folder of class folders.")],
+    *,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object a line.")] = False,
+    device: Device = "auto",
+    quiet: Quiet = False,
+    **flags: Any,
+) -> None:
+    """List the training tasks that a new task resembles, most similar first."""
+    given = given_settings(flags, None)
+    for found in uapml_ext.similar_tasks(run, task, device=device, progress=not quiet, **given):
+        print(json.dumps(asdict(found)) if as_json else found)
 
 
 @app.command()

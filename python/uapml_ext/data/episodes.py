@@ -12,6 +12,7 @@ from uapml_ext.data.draws import derive, distinct
 from uapml_ext.data.image_set import SPLITS, Indices
 from uapml_ext.data.mixture import Mixture
 from uapml_ext.errors import UapmlError
+from uapml_ext.reference.arguments import PADDING
 from uapml_ext.settings import check_known
 
 
@@ -19,7 +20,7 @@ class Batch(NamedTuple):
     """B tasks as tensors. An example is an image, or whatever was computed from one."""
 
     support: Tensor  # [B, N, ...]
-    labels: Tensor  # [B, N]
+    labels: Tensor  # [B, N]; -100 marks padding
     query: Tensor  # [B, Q, ...]
     query_labels: Tensor  # [B, Q]
 
@@ -31,8 +32,8 @@ class Episodes:
     mixture: Mixture
     sets: Indices  # [B]
     classes: Indices  # [B, ways]; label c stands for classes[b, c]
-    support: Indices  # [B, N]
-    labels: Indices  # [B, N]
+    support: Indices  # [B, N]; padding repeats an image of the same support set
+    labels: Indices  # [B, N]; -100 marks padding
     query: Indices  # [B, Q]
     query_labels: Indices  # [B, Q]
 
@@ -58,10 +59,22 @@ class Episodes:
 
 
 class EpisodeSampler:
-    """Draws episodes from one split. Episode i comes from data set i modulo their number."""
+    """Draws episodes from one split. Episode i comes from data set i modulo their number.
+
+    With `max_shots`, episodes are any-shot: each class draws its own count, evenly from `shots`
+    to `max_shots`, and is padded to `max_shots`.
+    """
 
     def __init__(
-        self, mixture: Mixture, split: str, *, ways: int, shots: int, queries: int, seed: int = 0
+        self,
+        mixture: Mixture,
+        split: str,
+        *,
+        ways: int,
+        shots: int,
+        queries: int,
+        max_shots: int | None = None,
+        seed: int = 0,
     ) -> None:
         check_known("split", [split], SPLITS)
         if ways < 1 or shots < 1 or queries < 0:
@@ -69,6 +82,9 @@ class EpisodeSampler:
                 f"ways, shots and queries are {ways}, {shots} and {queries}; "
                 "expected at least 1, 1 and 0"
             )
+        self.max_shots = shots if max_shots is None else max_shots
+        if self.max_shots < shots:
+            raise UapmlError(f"max_shots is {max_shots}; expected at least shots, which is {shots}")
         self.mixture, self.split = mixture, split
         self.ways, self.shots, self.queries = ways, shots, queries
         self._key = derive(seed, SPLITS.index(split))
@@ -88,18 +104,23 @@ class EpisodeSampler:
         """The episodes with these indices, such as `range(1000)`."""
         index = np.asarray(indices, np.int64)
         sets = index % len(self.mixture.sets)
-        keys = derive(derive(self._key, index)[:, None], np.arange(self.ways + 1))
+        keys = derive(derive(self._key, index)[:, None], np.arange(2 * self.ways + 1))
+        image_keys, count_keys = np.split(keys[:, 1:], 2, axis=1)
         ranks = distinct(keys[:, 0], self._pool_size[sets], self.ways)
         classes = self._pool[self._pool_start[sets, None] + ranks]
-        ranks = distinct(keys[:, 1:], self._class_size[classes], self.shots + self.queries)
+        ranks = distinct(image_keys, self._class_size[classes], self.max_shots + self.queries)
         images = self._by_class[self._class_start[classes, None] + ranks]
 
         def flat(part: Indices) -> tuple[Indices, Indices]:
             labels = np.tile(np.arange(self.ways).repeat(part.shape[2]), (len(index), 1))
             return part.reshape(labels.shape), labels
 
-        support, query = images[..., : self.shots], images[..., self.shots :]
-        return Episodes(self.mixture, sets, classes, *flat(support), *flat(query))
+        support, query = np.split(images, [self.max_shots], axis=2)
+        counts = self.shots + count_keys % np.uint64(self.max_shots - self.shots + 1)
+        real = np.arange(self.max_shots) < counts[..., None]
+        support, labels = flat(np.where(real, support, support[..., :1]))
+        labels[~real.reshape(labels.shape)] = PADDING
+        return Episodes(self.mixture, sets, classes, support, labels, *flat(query))
 
     def _classes_of(self, number: int) -> Indices:
         mixture = self.mixture
@@ -109,15 +130,17 @@ class EpisodeSampler:
         classes = np.flatnonzero(np.array(split) == self.split) + mixture.first_class[number]
         if len(classes) < self.ways:
             counts = ", ".join(f"{split.count(other)} {other}" for other in SPLITS)
+            remedy = "" if self.split == "train" else f"train with min_held_out {self.ways}, "
             raise UapmlError(
                 f"{name} has {len(classes)} {self.split} classes but an episode needs {self.ways} "
-                f"(its classes: {counts}); lower ways, or add classes"
+                f"(its classes: {counts}); {remedy}lower ways, or add classes"
             )
         smallest = classes[self._class_size[classes].argmin()]
-        if self._class_size[smallest] < self.shots + self.queries:
+        needed = self.max_shots + self.queries
+        if self._class_size[smallest] < needed:
             raise UapmlError(
                 f"{name}: class {mixture.class_names[smallest]!r} has {self._class_size[smallest]} "
-                f"images but an episode needs {self.shots + self.queries} ({self.shots} shots and "
+                f"images but an episode needs {needed} ({self.max_shots} shots and "
                 f"{self.queries} queries); lower shots or queries, or add images"
             )
         return classes

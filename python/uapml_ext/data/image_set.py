@@ -45,11 +45,14 @@ class ImageSet:
         if problem := self._problem():
             raise UapmlError(f"{self.path or self.name}: {problem}")
 
-    def with_split(self, seed: int, known: Mapping[str, str] | None = None) -> Self:
+    def with_split(
+        self, seed: int, known: Mapping[str, str] | None = None, *, min_held_out: int = 0
+    ) -> Self:
         """This set with every class in a split.
 
         Without a split of its own, classes go 64/16/20 by the seed. One that has no validation
-        classes gives up a fifth of its training classes. Classes in `known` go where it says.
+        classes gives up a fifth of its training classes. More follow, by the seed, until test and
+        validation have `min_held_out` each. Classes in `known` go where it says.
         """
         split = np.array(self.class_split or ["train"] * len(self.class_names), dtype=object)
         pool = np.random.default_rng(seed).permutation(np.flatnonzero(split == "train"))
@@ -58,6 +61,9 @@ class ImageSet:
             split[pool[:test]], split[pool[test : test + val]] = "test", "val"
         elif "val" not in split:
             split[pool[: round(_VAL_SHARE / (1 - _TEST_SHARE) * len(pool))]] = "val"
+        for held_out in ("test", "val"):
+            missing = max(min_held_out - np.count_nonzero(split == held_out), 0)
+            split[pool[split[pool] == "train"][:missing]] = held_out
         chosen = zip(self.class_names, split, strict=True)
         return replace(self, class_split=tuple((known or {}).get(name, s) for name, s in chosen))
 

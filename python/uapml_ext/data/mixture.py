@@ -13,6 +13,12 @@ from uapml_ext.errors import UapmlError
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 
 
+def distinct_names(names: Sequence[str]) -> tuple[str, ...]:
+    """The names of a mixture's sets, numbered where several sets share one."""
+    uses = Counter(names)
+    return tuple(name if uses[name] == 1 else f"{name} ({n})" for n, name in enumerate(names, 1))
+
+
 class Mixture:
     """Data sets of one image size, whose pixels stay where they are.
 
@@ -29,11 +35,7 @@ class Mixture:
         self.sets = tuple(sets)
         self.size = sizes.pop()
         self.channels = channels or max(data.images.shape[3] for data in sets)
-        uses = Counter(data.name for data in sets)
-        self.names = tuple(
-            data.name if uses[data.name] == 1 else f"{data.name} ({number})"
-            for number, data in enumerate(sets, 1)
-        )
+        self.names = distinct_names([data.name for data in sets])
         self.class_names = tuple(name for data in sets for name in data.class_names)
         self.first_image = np.cumsum([0, *(len(data.images) for data in sets)])
         self.first_class = np.cumsum([0, *(len(data.class_names) for data in sets)])

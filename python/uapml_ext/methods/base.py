@@ -4,9 +4,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from uapml_ext.data import Batch
+from uapml_ext.errors import UapmlError
+from uapml_ext.memory import NO_MEMORY, Matches
+from uapml_ext.reference.arguments import PADDING
 from uapml_ext.settings import Settings
 
 
@@ -15,6 +19,7 @@ class Outcome(NamedTuple):
 
     loss: Tensor  # the scalar that the outer loop minimises
     logits: Tensor  # [B, Q, ways]
+    to_store: Tensor | None = None  # [B, size], for `Method.remember`
 
 
 class Method(nn.Module, ABC):
@@ -45,6 +50,26 @@ class Method(nn.Module, ABC):
         """
         return self.backbone(images)
 
+    def embed_batch(self, batch: Batch) -> Batch:
+        """The batch with its images embedded in one call. Padding is left out, and gets zeros."""
+        real = torch.cat([batch.labels, batch.query_labels], 1) != PADDING
+        embedded = self.embed(torch.cat([batch.support, batch.query], 1)[real])
+        examples = embedded.new_zeros(*real.shape, *embedded.shape[1:]).index_put((real,), embedded)
+        support, query = examples.tensor_split([batch.labels.shape[1]], 1)
+        return batch._replace(support=support, query=query)
+
     @abstractmethod
     def predict(self, support: Tensor, labels: Tensor, query: Tensor, ways: int) -> Tensor:
         """Meta-testing: logits [B, Q, ways] for embedded examples. It runs under `no_grad`."""
+
+    def remember(self, to_store: Tensor, classes: Tensor) -> None:
+        """Add training tasks, and their classes' numbers [B, ways], to the task memory.
+
+        Training calls it after each update whose `Outcome` has something to store. Nothing else
+        writes to the memory, so a task never finds itself and testing changes nothing.
+        """
+        raise UapmlError(NO_MEMORY)
+
+    def similar(self, support: Tensor, labels: Tensor, ways: int, k: int) -> Matches:
+        """The `k` stored tasks most like each embedded support set. It runs under `no_grad`."""
+        raise UapmlError(NO_MEMORY)

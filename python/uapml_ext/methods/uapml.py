@@ -8,12 +8,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from uapml_ext.data import Batch
 from uapml_ext.head import HeadSettings, PromptedHead
+from uapml_ext.memory import Matches
 from uapml_ext.methods.base import Method, Outcome
 from uapml_ext.settings import setting
 
@@ -47,6 +47,7 @@ class Uapml(Method):
             "soft_gain": 1.0,
             "sample_at_test": True,
             "first_order": False,
+            "memory_size": 0,
             "kl_weight": 1.0,
         },
     }
@@ -60,13 +61,18 @@ class Uapml(Method):
 
     def forward(self, batch: Batch) -> Outcome:
         """Algorithm 1: sample a prompt for each task, adapt, and take the negative ELBO."""
-        images = torch.cat([batch.support, batch.query], 1)
-        features = self.embed(images.flatten(0, 1)).unflatten(0, images.shape[:2])
-        support, query = features.tensor_split([batch.labels.shape[1]], 1)
-        adapted = self.head(support, batch.labels, query)
-        error = cross_entropy(adapted.logits.flatten(0, 1), batch.query_labels.flatten())
-        return Outcome(error + self.kl_weight * adapted.kl.mean(), adapted.logits)
+        support, labels, query, query_labels = self.embed_batch(batch)
+        adapted = self.head(support, labels, query)
+        error = cross_entropy(adapted.logits.flatten(0, 1), query_labels.flatten())
+        to_store = None if self.head.memory is None else adapted.prompt.detach()
+        return Outcome(error + self.kl_weight * adapted.kl.mean(), adapted.logits, to_store)
 
     def predict(self, support: Tensor, labels: Tensor, query: Tensor, ways: int) -> Tensor:
         """Algorithm 2: adapt, with the prompt's rates modulated by its uncertainty."""
         return self.head(support, labels, query, ways=ways).logits
+
+    def remember(self, to_store: Tensor, classes: Tensor) -> None:
+        self.head.remember(to_store, classes)
+
+    def similar(self, support: Tensor, labels: Tensor, ways: int, k: int) -> Matches:
+        return self.head.similar(support, labels, ways=ways, k=k)

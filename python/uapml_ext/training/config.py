@@ -88,10 +88,9 @@ class RunConfig:
     def mixture(self, sources: Source | Sequence[Source], progress: bool) -> Mixture:
         """Any data sets as the model expects them. The run's own classes keep their split."""
         sets = load_sets(sources, self.settings.image_size, progress=progress)
-        seed = self.settings.seed
-        return Mixture(
-            [data.with_split(seed, self._split_of(data)) for data in sets], self.channels
-        )
+        seed, least = self.settings.seed, self.settings.min_held_out
+        sets = [data.with_split(seed, self._split_of(data), min_held_out=least) for data in sets]
+        return Mixture(sets, self.channels)
 
     def own_mixture(self, sources: Source | Sequence[Source] | None, progress: bool) -> Mixture:
         """The run's own data, from where it was or from `sources`, given that it is unchanged."""

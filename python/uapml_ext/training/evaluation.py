@@ -53,6 +53,8 @@ def evaluate(
         name: getattr(settings, name) or getattr(config.settings, name)
         for name in ("ways", "shots", "queries")
     }
+    own_most = None if settings.shots else config.settings.max_shots
+    shape["max_shots"] = settings.max_shots or own_most or shape["shots"]
     sampler = EpisodeSampler(mixture, settings.split, seed=settings.seed, **shape)
     with bars(progress) as shown:
         accuracies = episode_accuracies(

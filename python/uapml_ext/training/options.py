@@ -1,4 +1,4 @@
-"""The settings of training and evaluation that every method shares. No torch here."""
+"""The settings of training, evaluation and search that every method shares. No torch here."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -15,6 +15,9 @@ class TrainSettings(Settings):
     backbone: str = setting("conv4", "The network that embeds images.")
     ways: int = setting(5, "Classes in a task.", least=2)
     shots: int = setting(1, "Support images for each class.", least=1)
+    max_shots: int | None = setting(
+        None, "Any-shot tasks: each class draws its count, from shots to this.", least=1
+    )
     queries: int = setting(15, "Query images for each class.", least=1)
     tasks: int = setting(4, "Tasks in an iteration.", least=1)
     iterations: int = setting(2000, "Steps of the outer loop.", least=1)
@@ -24,6 +27,9 @@ class TrainSettings(Settings):
     )
     image_size: int | None = setting(
         None, "Side of the square images; by default the data's own, or 84 above 128 px.", least=1
+    )
+    min_held_out: int = setting(
+        0, "Move training classes until each set has this many for val, and for test.", least=0
     )
     val_every: int = setting(100, "Iterations between validations and checkpoints.", least=1)
     val_episodes: int = setting(400, "Episodes in a validation; 0 for no validation.", least=0)
@@ -37,7 +43,16 @@ class EvalSettings(Settings):
     split: Literal["train", "val", "test"] = setting("test", "The classes to draw from.")
     ways: int | None = setting(None, "Classes in an episode; by default the run's.", least=2)
     shots: int | None = setting(None, "Support images a class; by default the run's.", least=1)
+    max_shots: int | None = setting(
+        None, "Any-shot: from shots to this; by default the run's, unless shots is given.", least=1
+    )
     queries: int | None = setting(None, "Query images a class; by default the run's.", least=1)
     episodes: int = setting(1000, "Episodes, shared evenly among the data sets.", least=2)
     checkpoint: Literal["best", "latest"] = setting("best", "The weights to evaluate.")
     seed: int = setting(0, "Seed of the episodes and noise.", least=0, most=_LARGEST_SEED)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SimilarSettings(Settings):
+    top: int = setting(5, "Training tasks to list.", least=1)
+    checkpoint: Literal["best", "latest"] = setting("best", "The weights and memory to use.")

@@ -56,13 +56,13 @@ def episode_accuracies(
     for indices in _chunks(episodes, _DRAWS_AT_ONCE):
         drawn = sampler.sample(indices)
         used[drawn.support] = used[drawn.query] = True
-    table = _embed(model, sampler.mixture, np.flatnonzero(used), device, progress)
+    table = embed_images(model, sampler.mixture, np.flatnonzero(used), device, progress)
     row = used.cumsum() - 1
 
     def fetch(index: Indices) -> Tensor:
         return table[torch.from_numpy(row[index]).to(device)]
 
-    examples = sampler.ways * (sampler.shots + sampler.queries)
+    examples = sampler.ways * (sampler.max_shots + sampler.queries)
     chunks = _chunks(episodes, _VALUES_AT_ONCE // (examples * table[0].numel()))
     accuracies = np.empty(episodes)
     with seeded(device, seed):
@@ -75,9 +75,10 @@ def episode_accuracies(
     return accuracies
 
 
-def _embed(
+def embed_images(
     model: Method, mixture: Mixture, index: Indices, device: torch.device, progress: Progress
 ) -> Tensor:
+    """`model.embed` of the numbered images, a bounded number at a time."""
     task = progress.add_task("Embedding", total=len(index))
     parts = []
     for rows in _chunks(len(index), _PIXELS_AT_ONCE // math.prod(mixture.size)):

@@ -80,8 +80,8 @@ def outer_rate(settings: TrainSettings, iteration: int) -> float:
 class Trainer:
     """Trains in stretches, each ending in a validation and a checkpoint.
 
-    Episodes, rates and noise follow from the seed and the iteration. So the weights and Adam's
-    state are all that a stretch inherits, and a resumed run equals an unbroken one.
+    Episodes, rates and noise follow from the seed and the iteration. So the model's state and
+    Adam's are all that a stretch inherits, and a resumed run equals an unbroken one.
     """
 
     def __init__(self, config: RunConfig, mixture: Mixture, device: torch.device) -> None:
@@ -94,6 +94,7 @@ class Trainer:
                 split,
                 ways=settings.ways,
                 shots=settings.shots,
+                max_shots=settings.max_shots,
                 queries=settings.queries,
                 seed=settings.seed,
             )
@@ -154,6 +155,8 @@ class Trainer:
         for group in self.optimizer.param_groups:
             group["lr"] = outer_rate(self.settings, iteration)
         self.optimizer.step()
+        if outcome.to_store is not None:
+            self.model.remember(outcome.to_store, torch.from_numpy(episodes.classes))
         return loss, (outcome.logits.argmax(2) == batch.query_labels).float().mean().item()
 
     def _validate(self, progress: Progress) -> Score | None:
@@ -180,7 +183,8 @@ def _configure(
 ) -> tuple[RunConfig, Mixture]:
     settings, method_settings = resolve(given)
     sets = load_sets(data, settings.image_size, progress=progress)
-    mixture = Mixture([one.with_split(settings.seed) for one in sets])
+    least = settings.min_held_out
+    mixture = Mixture([one.with_split(settings.seed, min_held_out=least) for one in sets])
     settings = replace(settings, image_size=mixture.size[0])
     records = tuple(DataRecord.of(one) for one in mixture.sets)
     return RunConfig(settings, method_settings, mixture.channels, records), mixture
