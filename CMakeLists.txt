@@ -14,7 +14,7 @@ endif()
 
 include(csrc/parts.cmake)
 include_directories(csrc)
-add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wno-psabi;-ffp-contract=fast>")
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wno-psabi;-ffp-contract=fast;-fno-math-errno>")
 
 if(UAPML_CUDA)
   include(CheckLanguage)

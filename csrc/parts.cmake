@@ -1,5 +1,5 @@
 # The headers in algorithms/ that solve problems. core/backend.h lists the problems of each.
-set(UAPML_PARTS inner_backward inner_forward prompt_ops sum_tasks)
+set(UAPML_PARTS inner_backward inner_forward prompt_ops sum_tasks cosine_search task_search)
 
 # Compiles `source` into `target` once for each part, in the namespace `name`, with any further
 # arguments as compiler flags. Small units build in parallel, and a change rebuilds only its own.

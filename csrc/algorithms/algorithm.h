@@ -5,6 +5,7 @@
 // team runs the algorithm's code, and the team shares out these operations:
 //
 //   once(f)                      f() on one member
+//   rows(m, f)                   f(row) over m rows, each on one member
 //   columns(n, f)                f(at) over n columns
 //   each(m, n, f)                f(row, at) over a matrix, in any order
 //   sweep(m, n, f)               the same, but one member takes a column's rows in order, so f may
@@ -14,8 +15,9 @@
 //   dots(m, n, k, out, a, b, start)      out = start + a b'
 //
 // Each ends in a barrier. `at` stands for some adjacent columns: `at.load(row)` and
-// `at.store(row, value)` move them, `at.all(x)` repeats a number and `at.index()` counts them.
-// Values have arithmetic, comparisons, `?:`, `exponential` and `logarithm`.
+// `at.store(row, value)` move them, `at.gather(data, stride)` loads them from a column instead,
+// `at.all(x)` repeats a number and `at.index()` counts them.
+// Values have arithmetic, comparisons, `?:`, `exponential`, `logarithm` and `square_root`.
 //
 // A back end includes its team before this, and names its namespace in UAPML_TARGET.
 #pragma once
@@ -51,6 +53,13 @@ UAPML_KERNEL void fill(Team& team, int rows, int columns, Matrix<T> m, T value) 
 template <class Team, class T, class U>
 UAPML_KERNEL void copy(Team& team, int rows, int columns, Matrix<T> to, Matrix<U> from) {
   team.each(rows, columns, [&](int i, auto at) { at.store(to[i], at.load(from[i])); });
+}
+
+// `from` has these rows and columns.
+template <class Team, class T>
+UAPML_KERNEL void transpose(Team& team, int rows, int columns, Matrix<T> to, Matrix<const T> from) {
+  team.each(columns, rows,
+            [=](int j, auto at) { at.store(to[j], at.gather(from.data + j, from.stride)); });
 }
 
 }  // namespace uapml::UAPML_TARGET

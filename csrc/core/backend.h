@@ -3,6 +3,7 @@
 
 #include "core/inner_step.h"
 #include "core/posterior.h"
+#include "core/search.h"
 #include "core/sum_tasks.h"
 
 // The problems that each header in algorithms/ solves. CMakeLists.txt compiles each such part on
@@ -11,9 +12,13 @@
 #define UAPML_INNER_BACKWARD(X) X(InnerBackward)
 #define UAPML_PROMPT_OPS(X) X(SampleForward) X(SampleBackward) X(UpdateForward) X(UpdateBackward)
 #define UAPML_SUM_TASKS(X) X(SumTasks)
+#define UAPML_COSINE_SEARCH(X) X(CosineSearch) X(MergeRanks)
+#define UAPML_TASK_SEARCH(X) X(PrepareTasks) X(TaskSearch)
 
-#define UAPML_PROBLEMS(X) \
-  UAPML_INNER_FORWARD(X) UAPML_INNER_BACKWARD(X) UAPML_PROMPT_OPS(X) UAPML_SUM_TASKS(X)
+#define UAPML_PROBLEMS(X)                                                               \
+  UAPML_INNER_FORWARD(X)                                                                \
+  UAPML_INNER_BACKWARD(X) UAPML_PROMPT_OPS(X) UAPML_SUM_TASKS(X) UAPML_COSINE_SEARCH(X) \
+      UAPML_TASK_SEARCH(X)
 
 namespace uapml {
 

@@ -5,8 +5,6 @@
 
 namespace uapml {
 
-constexpr Index kPadding = -100;
-
 enum class Merge { none, shift, gate };
 
 // The outputs of `InnerForward` and the inputs of `InnerBackward` that match them.

@@ -17,6 +17,8 @@ namespace uapml {
 
 using Index = std::int64_t;
 
+constexpr Index kPadding = -100;  // as a label
+
 // Kernels keep labels and row numbers in floats, which count exactly up to here.
 constexpr int kMaxSize = 1 << 24;
 

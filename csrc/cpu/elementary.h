@@ -65,4 +65,12 @@ UAPML_INLINE V logarithm(V x) {
   return n * T(kLog2) + (z * series + (x - x));  // x - x keeps a NaN
 }
 
+template <class V>
+UAPML_INLINE V square_root(V x) {
+  for (int i = 0; i < kLanes<Element<V>>; ++i) {
+    x[i] = sizeof(x[0]) == 4 ? __builtin_sqrtf(x[i]) : Element<V>(__builtin_sqrt(x[i]));
+  }
+  return x;
+}
+
 }  // namespace uapml::UAPML_TARGET

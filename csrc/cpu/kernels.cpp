@@ -53,7 +53,7 @@ void run_teams(const Problem<T>& problem, Context& context) {
   if (work.items == 0) return;
   int threads = int(least<double>(context.threads, 1 + work.items * work.item_cost / kThreadCost));
   const int teams = choose_teams(work, threads);
-  if (work.item_cost < 3 * work.barriers * kBarrierCost) threads = teams;
+  if (work.item_cost < 3.0 * work.barriers * kBarrierCost) threads = teams;
   const int group = least(work.group, ceil_div(work.items, teams));
 
   Arena measure(nullptr, cpu::kCacheLine);

@@ -10,8 +10,8 @@
 
 namespace uapml::UAPML_TARGET {
 
-// The share of each cache that a block of one operand may take.
-constexpr int kL1Block = 12 << 10, kL2Block = 160 << 10;
+// The bytes of L2 cache that a block of one operand may take.
+constexpr int kL2Block = 160 << 10;
 
 // Calls f(first, length) over [0, size) in parts that are even, and no longer than `limit`.
 template <class F>
@@ -38,8 +38,10 @@ UAPML_INLINE void product_tile(At at, int k, Matrix<T> out, Operand<T> a, Matrix
   Vector<T> sums[Rows][Vectors];
   UAPML_UNROLL for (int i = 0; i < Rows; ++i) {
     UAPML_UNROLL for (int v = 0; v < Vectors; ++v) {
-      sums[i][v] =
-          start.data ? at.load(start.data + i * start.row_stride + v * kLanes<T>) : Vector<T>{};
+      sums[i][v] = !start.data ? Vector<T>{}
+                   : start.column_stride
+                       ? at.load(start.data + i * start.row_stride + v * kLanes<T>)
+                       : broadcast(start(i, 0));
     }
   }
   for (int l = 0; l < k; ++l) {
@@ -66,7 +68,8 @@ __attribute__((noinline)) void product_strip(int column, int end, int k, Matrix<
   for_lanes<T>(column, end, [&](auto at) { product_tile<Rows, 1>(at, k, out, a, b, start); });
 }
 
-// out = start + a b, in the columns from `begin` to `end`. The columns of `start` are adjacent.
+// out = start + a b, in the columns from `begin` to `end`. The columns of `start` are adjacent, or
+// all the same.
 template <class T>
 __attribute__((noinline)) void product(int m, int begin, int end, int k, Matrix<T> out,
                                        Operand<T> a, Matrix<const T> b, Operand<T> start) {
@@ -86,59 +89,76 @@ __attribute__((noinline)) void product(int m, int begin, int end, int k, Matrix<
   }
 }
 
+// Where dot products go. Either stride may be the unit one, so that a and b can change places.
+template <class T>
+struct Target {
+  T* data;
+  Index row_stride, column_stride;
+
+  UAPML_INLINE Target from(Index row, Index column) const {
+    return {data + row * row_stride + column * column_stride, row_stride, column_stride};
+  }
+};
+
 template <int Rows, int Columns, class T>
-UAPML_INLINE void dots_tile(int k, Matrix<T> out, Matrix<const T> a, Matrix<const T> b,
+UAPML_INLINE void dots_tile(int k, Target<T> out, Matrix<const T> a, Matrix<const T> b,
                             Operand<T> start) {
-  Vector<T> sums[Rows][Columns] = {};
+  constexpr int kSums = Rows * Columns;
+  Vector<T> sums[kSums + 3] = {};
   for_lanes<T>(0, k, [&](auto at) __attribute__((always_inline)) {
-    Vector<T> left[Rows];
-    UAPML_UNROLL for (int i = 0; i < Rows; ++i) left[i] = at.load(a[i]);
-    UAPML_UNROLL for (int j = 0; j < Columns; ++j) {
-      const Vector<T> right = at.load(b[j]);
-      UAPML_UNROLL for (int i = 0; i < Rows; ++i) sums[i][j] += left[i] * right;
+    // The shorter side of the tile waits in registers while the longer one passes through.
+    constexpr bool kWide = Rows <= Columns;
+    Vector<T> held[kWide ? Rows : Columns];
+    UAPML_UNROLL for (int i = 0; i < (kWide ? Rows : Columns); ++i) {
+      held[i] = at.load(kWide ? a[i] : b[i]);
+      // A tall tile is the only pass over its rows of b, which may have to come from memory.
+      if (!kWide) __builtin_prefetch(b[i + Columns] + at.column);
     }
-  });
-  UAPML_UNROLL for (int i = 0; i < Rows; ++i) {
-    if constexpr (Columns == 4 && sizeof(T) == 4) {
-      auto four = sum_lanes(sums[i][0], sums[i][1], sums[i][2], sums[i][3]);
-      if (start.data) four += decltype(four){start(i, 0), start(i, 1), start(i, 2), start(i, 3)};
-      store(out[i], four);
-    } else {
-      UAPML_UNROLL for (int j = 0; j < Columns; ++j) {
-        const T sum = sum_lanes(sums[i][j]);
-        out[i][j] = start.data ? sum + start(i, j) : sum;
+    UAPML_UNROLL for (int j = 0; j < (kWide ? Columns : Rows); ++j) {
+      const Vector<T> passing = in_register(at.load(kWide ? b[j] : a[j]));
+      UAPML_UNROLL for (int i = 0; i < (kWide ? Rows : Columns); ++i) {
+        sums[kWide ? i * Columns + j : j * Columns + i] += held[i] * passing;
       }
     }
+  });
+  T totals[kSums + 3];
+  UAPML_UNROLL for (int i = 0; i < kSums; i += 4) {
+    store(totals + i, sum_lanes(sums[i], sums[i + 1], sums[i + 2], sums[i + 3]));
+  }
+  UAPML_UNROLL for (int i = 0; i < kSums; ++i) {
+    const int row = i / Columns, column = i % Columns;
+    *out.from(row, column).data = start.data ? totals[i] + start(row, column) : totals[i];
   }
 }
 
 template <int Rows, class T>
-__attribute__((noinline)) void dots_strip(int j, int end, int k, Matrix<T> out, Matrix<const T> a,
+__attribute__((noinline)) void dots_strip(int j, int end, int k, Target<T> out, Matrix<const T> a,
                                           Matrix<const T> b, Operand<T> start) {
+  constexpr int kColumns = least(4, kRegisters * 3 / 4 / Rows);
   const auto tile = [&](auto columns) __attribute__((always_inline)) {
-    dots_tile<Rows, columns()>(k, Matrix<T>{out.data + j, out.stride}, a, b.from(j),
-                               start.from(0, j));
+    dots_tile<Rows, columns()>(k, out.from(0, j), a, b.from(j), start.from(0, j));
   };
-  for (; j + 4 <= end; j += 4) tile(std::integral_constant<int, 4>{});
-  if (j < end) with_constant<3>(end - j, tile);
+  for (; j + kColumns <= end; j += kColumns) tile(std::integral_constant<int, kColumns>{});
+  if (j < end) with_constant<kColumns - 1>(end - j, tile);
 }
 
-// out = start + a b', in the columns from `begin` to `end`.
+// out = start + a b', in the columns from `begin` to `end`. It is fastest with the shorter side as
+// a.
 template <class T>
-__attribute__((noinline)) void dots(int m, int begin, int end, int k, Matrix<T> out,
+__attribute__((noinline)) void dots(int m, int begin, int end, int k, Target<T> out,
                                     Matrix<const T> a, Matrix<const T> b, Operand<T> start) {
-  constexpr int kRows = kRegisters == 32 ? 6 : 3, kVectorsDeep = 3072 / kVectorBytes;
+  constexpr int kRows = 6, kVectorsDeep = 4096 / kVectorBytes;
   if (m == 0) return;
+  // A single strip reads b once. Several are lower, since a squarer tile loads less.
+  const int strip = m <= kRows || kRegisters == 32 ? kRows : 4;
   in_parts(ceil_div(k, kLanes<T>), kVectorsDeep, [&](int first, int vectors) {
     const int l = first * kLanes<T>, depth = least(vectors * kLanes<T>, k - l);
-    const Operand<T> so_far = l ? Operand<T>(out) : start;
-    // A block of b is read once for each strip of a. Under a few strips it can stay in L1.
-    const int block = m <= 2 * kRows ? kL1Block : kL2Block;
-    const int width = most(block / int(sizeof(T)) / most(depth, 1) / 4 * 4, 4);
+    const auto so_far = l ? Operand<T>(out.data, out.row_stride, out.column_stride) : start;
+    const int width = most(kL2Block / int(sizeof(T)) / most(depth, 1) / 12 * 12, 12);
     for (int j = begin; j < end; j += width) {
-      in_parts(m, kRows, [&](int i, int rows) {
+      in_parts(m, strip, [&](int i, int rows) {
         with_constant<kRows>(rows, [&](auto constant) {
-          dots_strip<constant()>(j, least(end, j + width), depth, out.from(i),
+          dots_strip<constant()>(j, least(end, j + width), depth, out.from(i, 0),
                                  Matrix<const T>{a[i] + l, a.stride},
                                  Matrix<const T>{b.data + l, b.stride}, so_far.from(i, 0));
         });

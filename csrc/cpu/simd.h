@@ -58,6 +58,16 @@ UAPML_INLINE Vector<T> broadcast(T x) {
   return x - Vector<T>{};
 }
 
+// Stops the compiler from loading a value afresh for each use, which would bind a tile by its
+// loads.
+template <class V>
+UAPML_INLINE V in_register(V value) {
+#if defined(__AVX512F__) || (defined(__AVX2__) && UAPML_VECTOR_BYTES == 32)
+  asm("" : "+v"(value));
+#endif
+  return value;
+}
+
 template <class T>
 UAPML_INLINE Vector<T> lane_numbers() {
   Vector<T> numbers{};
@@ -74,6 +84,11 @@ struct Lanes {
   UAPML_INLINE void store(T* row, Vector<T> value) const {
     UAPML_TARGET::store(row + column, value);
   }
+  UAPML_INLINE Vector<T> gather(const T* data, Index stride, int count = kLanes<T>) const {
+    Vector<T> value{};
+    for (int i = 0; i < kLanes<T>; ++i) value[i] = i < count ? data[(column + i) * stride] : T(0);
+    return value;
+  }
   UAPML_INLINE static Vector<T> all(T x) { return broadcast(x); }
   UAPML_INLINE Vector<T> index() const { return lane_numbers<T>() + T(column); }
   UAPML_INLINE static Vector<T> keep(Vector<T> value) { return value; }
@@ -84,6 +99,9 @@ template <class T>
 struct TailLanes : Lanes<T> {
   int count;
 
+  UAPML_INLINE Vector<T> gather(const T* data, Index stride) const {
+    return Lanes<T>::gather(data, stride, count);
+  }
   UAPML_INLINE Vector<T> keep(Vector<T> value) const { return active() ? value : Vector<T>{}; }
 
   UAPML_INLINE Vector<T> load(const T* row) const {
@@ -158,6 +176,11 @@ UAPML_INLINE Vector<float, 16> sum_lanes(Vector<float> v0, Vector<float> v1, Vec
   const Quad ab = Quad{a[0], b[0], a[1], b[1]} + Quad{a[2], b[2], a[3], b[3]};
   const Quad cd = Quad{c[0], d[0], c[1], d[1]} + Quad{c[2], d[2], c[3], d[3]};
   return Quad{ab[0], ab[1], cd[0], cd[1]} + Quad{ab[2], ab[3], cd[2], cd[3]};
+}
+
+UAPML_INLINE Vector<double, 32> sum_lanes(Vector<double> v0, Vector<double> v1, Vector<double> v2,
+                                          Vector<double> v3) {
+  return Vector<double, 32>{sum_lanes(v0), sum_lanes(v1), sum_lanes(v2), sum_lanes(v3)};
 }
 
 }  // namespace uapml::UAPML_TARGET

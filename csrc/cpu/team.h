@@ -19,6 +19,13 @@ class Team {
   }
 
   template <class F>
+  void rows(int m, F f) {
+    const Range own = share(m, 1);
+    for (int i = own.begin; i < own.end; ++i) f(i);
+    sync();
+  }
+
+  template <class F>
   __attribute__((flatten)) void columns(int n, F f) {
     const Range own = share(n, kLine);
     for_lanes<T>(own.begin, own.end, f);
@@ -58,9 +65,13 @@ class Team {
 
   void dots(int m, int n, int k, Matrix<T> out, Matrix<const T> a, Matrix<const T> b,
             Operand<T> start) {
-    const Range rows = m > n ? share(m, 1) : Range{0, m}, own = m > n ? Range{0, n} : share(n, 4);
-    UAPML_TARGET::dots(rows.end - rows.begin, own.begin, own.end, k, out.from(rows.begin),
-                       a.from(rows.begin), b, start.from(rows.begin, 0));
+    const Range own = share(most(m, n), 4);
+    if (m <= n) {
+      UAPML_TARGET::dots<T>(m, own.begin, own.end, k, {out.data, out.stride, 1}, a, b, start);
+    } else {
+      UAPML_TARGET::dots<T>(n, own.begin, own.end, k, {out.data, 1, out.stride}, b, a,
+                            start.transposed());
+    }
     sync();
   }
 

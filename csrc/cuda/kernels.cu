@@ -16,6 +16,7 @@ struct DeviceBlock {
   __device__ static int rank() { return threadIdx.x; }
   __device__ static constexpr int size() { return kThreads; }
   __device__ static void sync() { __syncthreads(); }
+  __device__ static void sync_warp() { __syncwarp(); }
   template <class T>
   __device__ static T exchange(T value, int mask) {
     return __shfl_xor_sync(0xffffffffu, value, mask);
@@ -80,8 +81,8 @@ void run(const Problem& problem, Context& context) {
                                shared_limit),
           "reserve shared memory");
   }
-  kernel<<<blocks, kThreads, workspace ? 0 : bytes,
-           static_cast<cudaStream_t>(context.stream)>>>(problem, items, workspace, bytes);
+  kernel<<<blocks, kThreads, workspace ? 0 : bytes, static_cast<cudaStream_t>(context.stream)>>>(
+      problem, items, workspace, bytes);
   check(cudaGetLastError(), "launch a kernel");
 }
 

@@ -1,8 +1,8 @@
 // A thread block as a team. algorithms/algorithm.h describes its operations.
 //
-// `Block` supplies rank(), size(), sync() and exchange(value, mask), which swaps a value with the
-// warp's lane `lane ^ mask`. The tests supply one made of host threads. Every thread of a warp
-// reaches every exchange, and sums are never atomic, so results repeat bit for bit.
+// `Block` supplies rank(), size(), sync(), sync_warp() and exchange(value, mask), which swaps a
+// value with the warp's lane `lane ^ mask`. The tests supply one made of host threads. Every thread
+// of a warp reaches every exchange, and sums are never atomic, so results repeat bit for bit.
 #pragma once
 
 #include <cmath>
@@ -25,6 +25,8 @@ constexpr int kRowAlignment = 32;
 
 UAPML_KERNEL float exponential(float x) { return expf(x); }
 UAPML_KERNEL double exponential(double x) { return exp(x); }
+UAPML_KERNEL float square_root(float x) { return sqrtf(x); }
+UAPML_KERNEL double square_root(double x) { return sqrt(x); }
 UAPML_KERNEL float logarithm(float x) { return logf(x); }
 UAPML_KERNEL double logarithm(double x) { return log(x); }
 
@@ -34,6 +36,7 @@ struct Lane {
 
   UAPML_KERNEL T load(const T* row) const { return row[column]; }
   UAPML_KERNEL void store(T* row, T value) const { row[column] = value; }
+  UAPML_KERNEL T gather(const T* data, Index stride) const { return data[column * stride]; }
   UAPML_KERNEL static T all(T x) { return x; }
   UAPML_KERNEL T index() const { return T(column); }
 };
@@ -96,9 +99,14 @@ class Team {
   }
 
   template <class F>
-  UAPML_KERNEL void columns(int n, F f) {
-    for (int j = block_.rank(); j < n; j += block_.size()) f(Lane<T>{j});
+  UAPML_KERNEL void rows(int m, F f) {
+    for (int i = block_.rank(); i < m; i += block_.size()) f(i);
     block_.sync();
+  }
+
+  template <class F>
+  UAPML_KERNEL void columns(int n, F f) {
+    rows(n, [&](int j) { f(Lane<T>{j}); });
   }
 
   template <class F>
@@ -125,6 +133,7 @@ class Team {
       T sum = 0;
       for (int j = lane; j < n; j += kWarp) sum += f(i, Lane<T>{j});
       UAPML_UNROLL for (int mask = 1; mask < kWarp; mask *= 2) sum += block_.exchange(sum, mask);
+      block_.sync_warp();  // `done` may read what the other lanes stored
       if (lane == 0) done(i, sum);
     }
     block_.sync();

@@ -116,6 +116,16 @@ class Call {
     return labels;
   }
 
+  // Memory for kernels to pass results in. `lay_out(arena)` is called to measure it, then to use
+  // it.
+  template <class F>
+  void workspace(F lay_out) {
+    Arena measure(nullptr, 64);
+    lay_out(measure);
+    Arena arena(context.allocate(measure.used()), 64);
+    lay_out(arena);
+  }
+
   int limited(double value, const char* name) const {
     if (!(value >= 0 && value <= kMaxSize)) {
       refuse(std::string("the number of ") + name + " must be at most " + std::to_string(kMaxSize));

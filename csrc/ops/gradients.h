@@ -35,7 +35,11 @@ class Gradients {
   // `problem` holds the matrices that were passed above.
   template <class Problem>
   void run(Problem& problem) {
-    lay_out(call_.context.allocate(lay_out(nullptr)));
+    call_.workspace([&](Arena& arena) {
+      for (const Temporary& t : temporaries_) {
+        *t.read = *t.written = arena.matrix<T>(t.rows, t.columns);
+      }
+    });
     run_on_device(problem, call_.context);
     run_on_device(sums, call_.context);
   }
@@ -46,14 +50,6 @@ class Gradients {
     Matrix<const T>* read;
     Index rows, columns;
   };
-
-  Index lay_out(void* memory) {
-    Arena arena(memory, 64);
-    for (const Temporary& t : temporaries_) {
-      *t.read = *t.written = arena.matrix<T>(t.rows, t.columns);
-    }
-    return arena.used();
-  }
 
   Call& call_;
   std::vector<Temporary> temporaries_;

@@ -1,5 +1,6 @@
 #include "ops/inner_step.h"
 #include "ops/posterior.h"
+#include "ops/search.h"
 
 namespace uapml {
 namespace {
@@ -9,6 +10,8 @@ void launch_as(std::string_view op, bool backward, Call& call) {
   if (op == "inner_step") return launch_inner<T>(call, backward);
   if (op == "sample_prompt") return launch_sample<T>(call, backward);
   if (op == "modulated_update") return launch_update<T>(call, backward);
+  if (op == "cosine_search" && !backward) return launch_cosine_search<T>(call);
+  if (op == "task_search" && !backward) return launch_task_search<T>(call);
   call.refuse("there is no such kernel");
 }
 

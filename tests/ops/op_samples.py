@@ -99,3 +99,13 @@ def assert_same(actual, expected, tolerance=None):
 
 def assert_identical(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+def allocated_bytes(op, arguments):
+    """All that one call on the CPU takes from torch's allocator, without gradients."""
+    with torch.no_grad(), torch.autograd.profiler.profile(profile_memory=True) as run:
+        op(**arguments)
+    events = run.kineto_results.events()
+    total = sum(max(event.nbytes(), 0) for event in events if event.name() == "[memory]")
+    assert total > 0
+    return total

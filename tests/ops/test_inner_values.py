@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from op_samples import (
     INNER_SAMPLES,
+    allocated_bytes,
     assert_identical,
     assert_same,
     differentiable,
@@ -174,11 +175,5 @@ def test_a_class_with_no_example_is_never_predicted(device):
 
 def test_memory_without_gradients_does_not_grow_with_the_steps(set_threads):
     set_threads(1)
-
-    def allocated(steps):
-        arguments = inner_arguments(steps=steps)
-        with torch.no_grad(), torch.profiler.profile(profile_memory=True, acc_events=True) as run:
-            inner_step(**arguments)
-        return sum(max(event.self_cpu_memory_usage, 0) for event in run.events())
-
-    assert 0 < allocated(1) == allocated(1000)
+    few, many = (inner_arguments(steps=steps) for steps in (1, 1000))
+    assert allocated_bytes(inner_step, few) == allocated_bytes(inner_step, many)

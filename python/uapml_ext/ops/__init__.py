@@ -3,8 +3,8 @@
 from uapml_ext.ops.inner_loop import inner_step
 from uapml_ext.ops.native import backend_info
 from uapml_ext.ops.posterior import modulated_update, sample_prompt
+from uapml_ext.ops.search import cosine_search, task_search
 from uapml_ext.reference.inner_call import Adapted
-from uapml_ext.reference.search import cosine_search, task_search
 
 __all__ = [
     "Adapted",

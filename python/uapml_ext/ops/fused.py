@@ -51,7 +51,9 @@ class FusedOp:
         twin: Callable[..., Outputs],
         *,
         has_tape: bool = False,
+        differentiable: bool = True,
     ) -> None:
+        self.differentiable = differentiable
         self.name, self.allocate, self.twin, self.has_tape = name, allocate, twin, has_tape
         types = {field: _SCHEMA_TYPES[hint] for field, hint in get_type_hints(call_type).items()}
         self.tensors = sum(kind.startswith("Tensor") for kind in types.values())
@@ -63,7 +65,7 @@ class FusedOp:
         if not (tensors[0].is_cpu or tensors[0].is_cuda):
             return self.twin(*call)
         record = False
-        if is_grad_enabled():
+        if self.differentiable and is_grad_enabled():
             for tensor in tensors:
                 if tensor is not None and tensor.requires_grad:
                     record = True
@@ -73,7 +75,10 @@ class FusedOp:
                 return self.twin(*call)
             if _unobserved(tensors):
                 return self.apply(*tensors, call) if record else self._forward(call, False)
-        return self.op(*call, record)
+        if self.differentiable:
+            return self.op(*call, record)
+        with torch.no_grad():
+            return self.op(*call, False)
 
     def _eager_function(self) -> Any:
         """The op without the dispatcher, for when nothing has to observe it."""
@@ -128,6 +133,8 @@ class FusedOp:
             return *found, *[None] * (len(ctx.settings) + 1)
 
         self.op = _define(self.name, f"{fields}, bool record", forward, forward_fake)
+        if not self.differentiable:
+            return
         self.backward_op = _define(
             f"{self.name}_backward",
             f"{fields}, Tensor?[] given, bool[] needed",

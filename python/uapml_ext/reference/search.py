@@ -65,7 +65,12 @@ def search_cosines(outputs: Tensor, candidates: Tensor, k: int) -> tuple[Tensor,
     outputs, candidates = outputs.detach()[:, None], candidates.detach()
     dots = (outputs * candidates).sum(2)
     norms = outputs.square().sum(2).sqrt() * candidates.square().sum(-1).sqrt()
-    cosines = torch.where(norms == 0, 0, dots / norms).clamp(-1, 1).nan_to_num(_NAN_RANK)
+    # A norm that overflows gives NaN, and not a wrong zero.
+    cosines = (
+        torch.where(norms == 0, 0, dots / norms + (norms - norms))
+        .clamp(-1, 1)
+        .nan_to_num(_NAN_RANK)
+    )
     best, index = (x[:, :k] for x in cosines.sort(descending=True, stable=True))
     missing = (0, k - best.shape[1])
     best = best.masked_fill(best == _NAN_RANK, math.nan)

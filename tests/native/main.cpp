@@ -1,0 +1,146 @@
+// Compares the CUDA team, on host threads, with the CPU team, which the Python tests compare with
+// the twins. The CPU team is built here with AVX-512's vector width and tiles, on any processor.
+#include <cstdio>
+
+#include "host_block.h"
+#include "scenario.h"
+
+namespace uapml {
+namespace {
+
+int passed = 0, failed = 0;
+
+void report(const std::string& name, bool good) {
+  ++(good ? passed : failed);
+  if (!good) std::printf("FAILED %s\n", name.c_str());
+}
+
+template <class T, class F>
+void compare(const std::string& name, F build) {
+  Scenario<T> cpu(false), cuda(true);
+  build(cpu);
+  build(cuda);
+  const auto expected = cpu.results(), actual = cuda.results();
+  const double tolerance = sizeof(T) == 4 ? 2e-4 : 1e-11;
+  bool good = !expected.empty();
+  for (std::size_t i = 0; i < expected.size(); ++i) {
+    good &= actual[i] == expected[i] ||
+            std::abs(actual[i] - expected[i]) <= tolerance * (1 + std::abs(expected[i]));
+  }
+  report(name, good);
+}
+
+struct InnerCase {
+  Index B, N, Q, H, P, C, steps;
+  const char *merge, *modulation;
+  bool from_means, sampled, first_order;
+};
+
+template <class T>
+void inner_step(Scenario<T>& s, const InnerCase& c, bool bad_label = false) {
+  const auto [B, N, Q, H, P, C, steps, merge, modulation, from_means, sampled, first_order] = c;
+  const double width = 1 / std::sqrt(H);
+  const Argument none;
+  const Arguments tensors{s.normal({B, N, H}),
+                          s.labels({B, N}, C),
+                          s.normal({B, Q, H}),
+                          from_means ? none : s.normal({C, H}, width),
+                          from_means ? none : s.normal({B, C}),
+                          from_means ? s.normal({}, 0, 1.0 / H) : none,
+                          s.normal({}, 0, 0.5 * width),
+                          P ? s.normal({H, P}, 0.1) : none,
+                          P && !sampled ? s.normal({P}) : none,
+                          P && sampled ? s.normal({B, P}) : none,
+                          P ? s.normal({P}) : none,
+                          P ? s.normal({P}, 1, -1) : none,
+                          P ? s.normal({sampled ? P : 1}, 0.1, 0.7) : none};
+  if (bad_label) static_cast<Index*>(tensors[1].data)[B * N - 1] = Index(1) << 40;
+  const Arguments settings{number(0),     number(0),   number(0),        number(C),
+                           number(steps), text(merge), text(modulation), none,
+                           number(0.5),   number(1),   number(3),        number(first_order)};
+  Inner<T> sizes{int(B), int(N), int(Q), int(H), int(C), int(steps)};
+  sizes.posterior.size = P;
+  sizes.merge = P && merge == std::string("shift") ? Merge::shift : Merge::gate;
+  const Argument tape = s.empty({Tape<T>(sizes).size});
+  Arguments outputs, upstream;
+  for (const Shape& shape : {Shape{B, Q, C}, Shape{B, P}, Shape{B, C, H}, Shape{B, C}, Shape{B}}) {
+    outputs.push_back(s.output(shape));
+    upstream.push_back(s.normal(shape));
+  }
+  s.run("inner_step", false, {tensors, settings, outputs, {tape}});
+  s.run("inner_step", true, {tensors, settings, {tape}, upstream, s.gradients(tensors)});
+}
+
+void bad_label_makes_its_task_nan() {
+  Scenario<float> s(true);
+  inner_step(s, {2, 6, 4, 9, 3, 3, 1, "shift", "none", false, true, false}, true);
+  const auto values = s.results();
+  bool good = true;
+  for (int i = 0; i < 24; ++i) good &= std::isnan(values[i]) == (i >= 12);
+  report("a label out of range", good);
+}
+
+template <class T>
+void prompt_ops(Scenario<T>& s) {
+  const Index B = 67, P = 37;
+  const Arguments posterior{s.normal({P}), s.normal({P}), s.normal({B, P})};
+  const Arguments prior{number(0.3), number(1), number(3)};
+  s.run("sample_prompt", false, {posterior, prior, {s.output({B, P}), s.output({B})}});
+  s.run("sample_prompt", true,
+        {posterior, prior, {s.normal({B, P}), s.normal({B})}, s.gradients(posterior)});
+  const Arguments update{s.normal({B, P}), s.normal({B, P}), s.normal({P}), s.normal({P}),
+                         s.normal({})};
+  const Arguments settings{number(0), text("soft"), {}};
+  s.run("modulated_update", false, {update, settings, {s.output({B, P})}});
+  s.run("modulated_update", true, {update, settings, {s.normal({B, P})}, s.gradients(update)});
+}
+
+template <class T>
+Arguments ranking(Scenario<T>& s, Index tasks, Index k) {
+  return {number(k), s.output({tasks, k}), s.template output<Index>({tasks, k})};
+}
+
+template <class T>
+void searches(Scenario<T>& s) {
+  s.run("cosine_search", false, {{s.normal({3, 37}), s.normal({300, 37})}, ranking(s, 3, 4)});
+  s.run("cosine_search", false, {{s.normal({2, 5}), s.normal({2, 7, 5})}, ranking(s, 2, 9)});
+  // So many slabs that the tasks stay in one block, and lanes run across them.
+  s.run("cosine_search", false, {{s.normal({7, 6}), s.normal({34000, 6})}, ranking(s, 7, 1)});
+  for (const char* merge : {"shift", "gate"}) {
+    const Index B = 2, N = 7, H = 70, P = 9, C = 6;
+    const Arguments tensors{
+        s.normal({B, N, H}),      s.normal({B, P}), s.normal({270, P}),  s.normal({H, P}, 0.3),
+        s.normal({B, C, H}, 0.2), s.normal({C}),    s.labels({B, N}, C), text(merge)};
+    s.run("task_search", false, {tensors, ranking(s, B, 3)});
+  }
+}
+
+void run_all() {
+  const InnerCase cases[] = {
+      {3, 7, 35, 37, 9, 3, 2, "shift", "soft", false, true, false},
+      {3, 7, 5, 70, 33, 5, 2, "gate", "hard", false, true, false},
+      {2, 11, 3, 21, 5, 4, 1, "shift", "hard", true, false, false},
+      {2, 11, 3, 21, 5, 4, 1, "gate", "soft", true, true, true},
+      {3, 6, 2, 19, 0, 2, 2, "shift", "none", false, false, false},
+      {1, 40, 9, 130, 7, 13, 1, "shift", "none", false, true, false},
+      {1, 0, 0, 5, 2, 2, 1, "gate", "none", true, true, false},
+  };
+  for (const InnerCase& c : cases) {
+    compare<double>("inner_step " + std::to_string(&c - cases), [&](auto& s) { inner_step(s, c); });
+  }
+  bad_label_makes_its_task_nan();
+  compare<double>("prompt ops", prompt_ops<double>);
+  compare<double>("searches", searches<double>);
+  HostDevice::block_size = 256;
+  compare<float>("inner_step in a full block", [&](auto& s) { inner_step(s, cases[1]); });
+}
+
+}  // namespace
+}  // namespace uapml
+
+int main(int count, char**) {
+  uapml::HostDevice::skip_barriers = count > 1;
+  uapml::run_all();
+  std::printf("native: %d passed, %d failed\n", uapml::passed, uapml::failed);
+  return uapml::failed != 0;
+}
