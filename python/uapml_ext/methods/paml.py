@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy
+from torch.nn.functional import cross_entropy, normalize
 
 from uapml_ext.data import Batch
 from uapml_ext.errors import UapmlError
@@ -35,6 +35,9 @@ class PamlSettings(MemorySettings):
     inner_steps: int = setting(1, "Gradient steps in phase 1.", least=0, at_test=True)
     first_lr: float = setting(0.25, "The rate of phase 1, gamma 1.", least=0, at_test=True)
     second_lr: float = setting(0.25, "The rate of phase 2, gamma 2.", least=0, at_test=True)
+    balance: bool = setting(
+        True, "Weigh classes equally in the inner loss, whatever their shots.", at_test=True
+    )
     first_order: bool = setting(False, "Treat each inner gradient as a constant.")
 
 
@@ -52,6 +55,7 @@ class Paml(Method):
             "second_steps": 1,
             "first_lr": 0.25,
             "second_lr": 0.25,
+            "balance": False,
             "first_order": False,
             "search": "on",
         },
@@ -132,12 +136,17 @@ class Paml(Method):
     def _step(self, theta: Theta, examples: Tensor, labels: Tensor, rate: float) -> Theta:
         real = labels != PADDING
         examples = examples.where(real.unsqueeze(2), 0)
+        weights = real.to(examples.dtype)
+        if self.settings.balance:
+            classes = labels.where(real, 0)
+            sizes = weights.new_zeros(len(labels), self.ways).scatter_add(1, classes, weights)
+            weights = weights / sizes.gather(1, classes).clamp(min=1)
+        weights = normalize(weights, p=1)
 
         def loss(theta: Theta) -> Tensor:
             """Tasks share no parameters, so the gradient of their sum holds each one's own."""
             logits = self.network.logits(theta, examples, self.training)
-            errors = cross_entropy(logits.mT, labels, reduction="none")
-            return (errors.sum(1) / real.sum(1).clamp(min=1)).sum()
+            return (weights * cross_entropy(logits.mT, labels, reduction="none")).sum()
 
         with torch.set_grad_enabled(torch.is_grad_enabled() and not self.settings.first_order):
             gradients = torch.func.grad(loss)(theta)

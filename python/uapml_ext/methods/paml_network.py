@@ -30,7 +30,8 @@ class Network:
         """A starting point, without the task dimension."""
         layers = [_fresh_layer(inputs, self.width) for inputs in self._inputs]
         layers[-1][-1] = _RHO_INIT
-        return Theta(torch.cat([x.flatten() for x in layers]), _fresh_layer(self.width, ways))
+        # From a zero softmax layer, one step already gives each class its examples' direction.
+        return Theta(torch.cat([x.flatten() for x in layers]), torch.zeros(self.width + 1, ways))
 
     def codes(self, trunk: Tensor, features: Tensor, sample: bool = False) -> Tensor:
         """Trunks [B, size] on features [B, N, F]: `mu` or a sample around it, [B, N, width]."""
@@ -52,5 +53,5 @@ def affine(layers: Tensor, inputs: Tensor) -> Tensor:
 
 
 def _fresh_layer(inputs: int, outputs: int) -> Tensor:
-    bound = 1 / math.sqrt(inputs)  # as nn.Linear
+    bound = math.sqrt(3 / inputs)  # keeps the variance of the inputs
     return torch.empty(inputs + 1, outputs).uniform_(-bound, bound)
