@@ -11,13 +11,13 @@
 //   sweep(m, n, f)               the same, but one member takes a column's rows in order, so f may
 //                                accumulate into a vector
 //   row_sums(m, n, f, done)      done(row, the sum of f(row, at) over the row)
-//   product(m, n, k, out, a, b, start)   out = start + a b
+//   product(m, n, k, out, a, b, start)   out = start + a b, where b is a Matrix or Rectified
 //   dots(m, n, k, out, a, b, start)      out = start + a b'
+//   transpose(m, n, to, from)    for `from` of m rows and n columns
 //
 // Each ends in a barrier. `at` stands for some adjacent columns: `at.load(row)` and
-// `at.store(row, value)` move them, `at.gather(data, stride)` loads them from a column instead,
-// `at.all(x)` repeats a number and `at.index()` counts them.
-// Values have arithmetic, comparisons, `?:`, `exponential`, `logarithm` and `square_root`.
+// `at.store(row, value)` move them, `at.all(x)` repeats a number and `at.index()` counts them.
+// Values have arithmetic, comparisons, `?:`, `relu`, `exponential`, `logarithm` and `square_root`.
 //
 // A back end includes its team before this, and names its namespace in UAPML_TARGET.
 #pragma once
@@ -53,13 +53,6 @@ UAPML_KERNEL void fill(Team& team, int rows, int columns, Matrix<T> m, T value) 
 template <class Team, class T, class U>
 UAPML_KERNEL void copy(Team& team, int rows, int columns, Matrix<T> to, Matrix<U> from) {
   team.each(rows, columns, [&](int i, auto at) { at.store(to[i], at.load(from[i])); });
-}
-
-// `from` has these rows and columns.
-template <class Team, class T>
-UAPML_KERNEL void transpose(Team& team, int rows, int columns, Matrix<T> to, Matrix<const T> from) {
-  team.each(columns, rows,
-            [=](int j, auto at) { at.store(to[j], at.gather(from.data + j, from.stride)); });
 }
 
 }  // namespace uapml::UAPML_TARGET

@@ -14,7 +14,7 @@ class Algorithm<CosineSearch<T>> {
       : p(problem),
         block_(p.per_task ? 1 : least(kBlock, ceil_div(p.tasks, p.task_blocks))),
         // Lanes across the tasks need no sum across lanes, but need enough tasks to fill them.
-        across_tasks_(block_ >= (p.size < 64 ? 6 : 12) && p.size <= 1024),
+        across_tasks_(block_ >= (p.size < 64 ? 6 : 12) && p.size <= 512),
         chunk_(least(most(kChunkBytes / int(sizeof(T)) / most(p.size, 1) / 48, 1) * 48, 240)),
         transposed_(arena.matrix<T>(across_tasks_ ? p.size : 0, block_)),
         scores_(across_tasks_ ? arena.matrix<T>(chunk_, block_) : arena.matrix<T>(block_, chunk_)),
@@ -29,7 +29,7 @@ class Algorithm<CosineSearch<T>> {
       const int tasks = least(block_, slab.end_task - task);
       const auto outputs = p.outputs.from(task);
       inverse_norms(team, tasks, outputs, task_scale_);
-      if (across_tasks_) transpose(team, tasks, p.size, transposed_, outputs);
+      if (across_tasks_) team.transpose(tasks, p.size, transposed_, outputs);
       for (Index first = slab.begin; first < slab.end; first += chunk_) {
         const int count = int(least<Index>(chunk_, slab.end - first));
         const auto vectors = p.vectors.from((p.per_task ? task * p.candidates : 0) + first);

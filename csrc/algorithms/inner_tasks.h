@@ -83,7 +83,7 @@ class InnerTasks {
     const Matrix<T> x = z;
     team.each(rows, H, [=](int i, auto at) {
       const auto sum = at.load(a[i]) + at.load(u), zero = at.all(T(0));
-      at.store(x[i], sum < 0 ? zero : sum);
+      at.store(x[i], relu(sum));
       if (slope) at.store(slope[i], sum > 0 ? at.all(T(1)) : zero);
     });
     return x;

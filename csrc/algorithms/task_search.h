@@ -20,8 +20,7 @@ class PromptLogits {
         block(least(most(kLogitRows / most(others, 1), 1), most(p.examples, 1))),
         logits(arena.matrix<T>(Index(block) * others, chunk)),
         prompts_(arena.matrix<T>(p.size, chunk)),
-        u_(arena.matrix<T>(p.gate ? 0 : p.features, chunk)),
-        z_(arena.matrix<T>(p.gate ? 0 : least(p.features, kDepth), chunk)) {}
+        u_(arena.matrix<T>(p.gate ? 0 : p.features, chunk)) {}
 
   static double pair_cost(const TaskSearch<T>& p) {
     return double(p.examples) * p.ways * ((p.gate ? p.size : 1.5 * p.features) + 20);
@@ -37,7 +36,7 @@ class PromptLogits {
 
   template <class Team>
   UAPML_KERNEL void load_prompts(Team& team, int count, Matrix<const T> prompts) const {
-    transpose(team, count, p.size, prompts_, prompts);
+    team.transpose(count, p.size, prompts_, prompts);
     if (!p.gate) team.product(p.features, count, p.size, u_, p.prompt_weight, prompts_, {});
   }
 
@@ -50,20 +49,10 @@ class PromptLogits {
                    offsets);
       return;
     }
-    const Matrix<T> z = z_;
     for (int i = 0; i < examples; ++i) {
-      const Matrix<T> out = logits.from(Index(i) * others);
-      for (int h = 0; h == 0 || h < p.features; h += kDepth) {
-        const int depth = least(kDepth, p.features - h);
-        const T* const a = features(task, first + i) + h;
-        const Matrix<T> u = u_.from(h);
-        team.each(depth, count, [=](int row, auto at) {
-          const auto sum = at.load(u[row]) + a[row];
-          at.store(z[row], sum < 0 ? at.all(T(0)) : sum);
-        });
-        team.product(others, count, depth, out, Operand<T>(factors(task, 0)).from(0, h), z,
-                     h ? Operand<T>(out) : offsets.from(Index(i) * others, 0));
-      }
+      const Index row = Index(i) * others;
+      team.product(others, count, p.features, logits.from(row), factors(task, 0),
+                   Rectified<T>{u_, features(task, first + i)}, offsets.from(row, 0));
     }
   }
 
@@ -89,10 +78,9 @@ class PromptLogits {
   const Matrix<T> logits;
 
  private:
-  // Both keep a chunk's rows in L1.
-  static constexpr int kLogitRows = 24, kDepth = 64;
+  static constexpr int kLogitRows = 24;  // few enough to stay in L1
 
-  const Matrix<T> prompts_, u_, z_;
+  const Matrix<T> prompts_, u_;
 };
 
 template <class T>

@@ -15,10 +15,10 @@
 #define UAPML_COSINE_SEARCH(X) X(CosineSearch) X(MergeRanks)
 #define UAPML_TASK_SEARCH(X) X(PrepareTasks) X(TaskSearch)
 
-#define UAPML_PROBLEMS(X)                                                               \
-  UAPML_INNER_FORWARD(X)                                                                \
-  UAPML_INNER_BACKWARD(X) UAPML_PROMPT_OPS(X) UAPML_SUM_TASKS(X) UAPML_COSINE_SEARCH(X) \
-      UAPML_TASK_SEARCH(X)
+#define UAPML_PROBLEMS(X) \
+  UAPML_INNER_FORWARD(X)  \
+  UAPML_INNER_BACKWARD(X) \
+  UAPML_PROMPT_OPS(X) UAPML_SUM_TASKS(X) UAPML_COSINE_SEARCH(X) UAPML_TASK_SEARCH(X)
 
 namespace uapml {
 

@@ -71,6 +71,15 @@ struct Operand {
   }
 };
 
+// relu(m + shift), with one shift for each row, as the right factor of a product.
+template <class T>
+struct Rectified {
+  Matrix<const T> m;
+  const T* shift;
+
+  UAPML_INLINE Rectified from(Index row) const { return {m.from(row), shift + row}; }
+};
+
 // Hands out pieces of one buffer. Laying out over a null buffer measures the size to allocate.
 class Arena {
  public:

@@ -32,8 +32,18 @@ UAPML_INLINE void with_constant(int value, const F& f) {
   f(std::integral_constant<int, Limit>{});
 }
 
-template <int Rows, int Vectors, class T, class At>
-UAPML_INLINE void product_tile(At at, int k, Matrix<T> out, Operand<T> a, Matrix<const T> b,
+template <class At, class T>
+UAPML_INLINE Vector<T> load_factor(At at, Matrix<const T> b, int row, int offset) {
+  return at.load(b[row] + offset);
+}
+
+template <class At, class T>
+UAPML_INLINE Vector<T> load_factor(At at, Rectified<T> b, int row, int offset) {
+  return relu(at.load(b.m[row] + offset) + b.shift[row]);
+}
+
+template <int Rows, int Vectors, class T, class At, class Right>
+UAPML_INLINE void product_tile(At at, int k, Matrix<T> out, Operand<T> a, Right b,
                                Operand<T> start) {
   Vector<T> sums[Rows][Vectors];
   UAPML_UNROLL for (int i = 0; i < Rows; ++i) {
@@ -46,7 +56,7 @@ UAPML_INLINE void product_tile(At at, int k, Matrix<T> out, Operand<T> a, Matrix
   }
   for (int l = 0; l < k; ++l) {
     Vector<T> row[Vectors];
-    UAPML_UNROLL for (int v = 0; v < Vectors; ++v) row[v] = at.load(b[l] + v * kLanes<T>);
+    UAPML_UNROLL for (int v = 0; v < Vectors; ++v) row[v] = load_factor(at, b, l, v * kLanes<T>);
     UAPML_UNROLL for (int i = 0; i < Rows; ++i) {
       const Vector<T> factor = broadcast(a(i, l));
       UAPML_UNROLL for (int v = 0; v < Vectors; ++v) sums[i][v] += factor * row[v];
@@ -57,9 +67,9 @@ UAPML_INLINE void product_tile(At at, int k, Matrix<T> out, Operand<T> a, Matrix
   }
 }
 
-template <int Rows, class T>
+template <int Rows, class T, class Right>
 __attribute__((noinline)) void product_strip(int column, int end, int k, Matrix<T> out,
-                                             Operand<T> a, Matrix<const T> b, Operand<T> start) {
+                                             Operand<T> a, Right b, Operand<T> start) {
   // As many sums as fit in registers beside one row of b.
   constexpr int kVectors = Rows <= 2 || kRegisters == 32 ? 4 : 2, kWidth = kVectors * kLanes<T>;
   for (; column + kWidth <= end; column += kWidth) {
@@ -70,9 +80,9 @@ __attribute__((noinline)) void product_strip(int column, int end, int k, Matrix<
 
 // out = start + a b, in the columns from `begin` to `end`. The columns of `start` are adjacent, or
 // all the same.
-template <class T>
+template <class T, class Right>
 __attribute__((noinline)) void product(int m, int begin, int end, int k, Matrix<T> out,
-                                       Operand<T> a, Matrix<const T> b, Operand<T> start) {
+                                       Operand<T> a, Right b, Operand<T> start) {
   constexpr int kRows = 6, kDepth = 128;
   if (m == 0) return;
   const int width = kL2Block / int(sizeof(T)) / most(least(k, kDepth), 1) / 64 * 64;
@@ -165,6 +175,31 @@ __attribute__((noinline)) void dots(int m, int begin, int end, int k, Target<T> 
       });
     }
   });
+}
+
+// Transposes the rows of `from` between `begin` and `end`, in squares of four.
+template <class T>
+__attribute__((noinline)) void transpose(int begin, int end, int n, Matrix<T> to,
+                                         Matrix<const T> from) {
+  using Four = Vector<T, 4 * sizeof(T)>;
+  const int whole_rows = begin + (end - begin) / 4 * 4, whole_columns = n / 4 * 4;
+  for (int i = begin; i < whole_rows; i += 4) {
+    for (int j = 0; j < whole_columns; j += 4) {
+      Four r[4];
+      UAPML_UNROLL for (int l = 0; l < 4; ++l) r[l] = load<T, sizeof(Four)>(from[i + l] + j);
+      // Callers walk down a long matrix, so this starts on the rows of their next call.
+      __builtin_prefetch(from[end + i - begin] + 4 * j);
+      const Four a{r[0][0], r[1][0], r[0][1], r[1][1]}, b{r[0][2], r[1][2], r[0][3], r[1][3]};
+      const Four c{r[2][0], r[3][0], r[2][1], r[3][1]}, d{r[2][2], r[3][2], r[2][3], r[3][3]};
+      store(to[j] + i, Four{a[0], a[1], c[0], c[1]});
+      store(to[j + 1] + i, Four{a[2], a[3], c[2], c[3]});
+      store(to[j + 2] + i, Four{b[0], b[1], d[0], d[1]});
+      store(to[j + 3] + i, Four{b[2], b[3], d[2], d[3]});
+    }
+  }
+  for (int i = begin; i < end; ++i) {
+    for (int j = i < whole_rows ? whole_columns : 0; j < n; ++j) to[j][i] = from[i][j];
+  }
 }
 
 }  // namespace uapml::UAPML_TARGET

@@ -68,6 +68,15 @@ UAPML_INLINE V in_register(V value) {
   return value;
 }
 
+// NaN stays NaN. GCC spends two instructions on the plain form.
+template <class V>
+UAPML_INLINE V relu(V x) {
+#if defined(__AVX2__)
+  if constexpr (std::is_same_v<V, Vector<float, 32>>) return _mm256_max_ps(V{}, x);
+#endif
+  return x < 0 ? V{} : x;
+}
+
 template <class T>
 UAPML_INLINE Vector<T> lane_numbers() {
   Vector<T> numbers{};
@@ -84,11 +93,6 @@ struct Lanes {
   UAPML_INLINE void store(T* row, Vector<T> value) const {
     UAPML_TARGET::store(row + column, value);
   }
-  UAPML_INLINE Vector<T> gather(const T* data, Index stride, int count = kLanes<T>) const {
-    Vector<T> value{};
-    for (int i = 0; i < kLanes<T>; ++i) value[i] = i < count ? data[(column + i) * stride] : T(0);
-    return value;
-  }
   UAPML_INLINE static Vector<T> all(T x) { return broadcast(x); }
   UAPML_INLINE Vector<T> index() const { return lane_numbers<T>() + T(column); }
   UAPML_INLINE static Vector<T> keep(Vector<T> value) { return value; }
@@ -99,9 +103,6 @@ template <class T>
 struct TailLanes : Lanes<T> {
   int count;
 
-  UAPML_INLINE Vector<T> gather(const T* data, Index stride) const {
-    return Lanes<T>::gather(data, stride, count);
-  }
   UAPML_INLINE Vector<T> keep(Vector<T> value) const { return active() ? value : Vector<T>{}; }
 
   UAPML_INLINE Vector<T> load(const T* row) const {

@@ -49,17 +49,28 @@ class Team {
   __attribute__((flatten)) void row_sums(int m, int n, F f, Done done) {
     const Range own = share(m, 1);
     for (int i = own.begin; i < own.end; ++i) {
-      Vector<T> sum{};
-      for_lanes<T>(0, n, [&](auto at) { sum += at.keep(f(i, at)); });
-      done(i, sum_lanes(sum));
+      // Three sums take turns, so that an addition need not wait for the one before.
+      Vector<T> a{}, b{}, c{};
+      for_lanes<T>(0, n, [&](auto at) {
+        const Vector<T> sum = a + at.keep(f(i, at));
+        a = b, b = c, c = sum;
+      });
+      done(i, sum_lanes(a + b + c));
     }
     sync();
   }
 
   void product(int m, int n, int k, Matrix<T> out, Operand<T> a, Matrix<const T> b,
                Operand<T> start) {
-    const Range own = share(n, kLine);
-    UAPML_TARGET::product(m, own.begin, own.end, k, out, a, b, start);
+    multiply(m, n, k, out, a, b, start);
+  }
+  void product(int m, int n, int k, Matrix<T> out, Operand<T> a, Rectified<T> b, Operand<T> start) {
+    multiply(m, n, k, out, a, b, start);
+  }
+
+  void transpose(int m, int n, Matrix<T> to, Matrix<const T> from) {
+    const Range own = share(m, kLine);
+    UAPML_TARGET::transpose(own.begin, own.end, n, to, from);
     sync();
   }
 
@@ -81,6 +92,13 @@ class Team {
   struct Range {
     int begin, end;
   };
+
+  template <class Right>
+  void multiply(int m, int n, int k, Matrix<T> out, Operand<T> a, Right b, Operand<T> start) {
+    const Range own = share(n, kLine);
+    UAPML_TARGET::product(m, own.begin, own.end, k, out, a, b, start);
+    sync();
+  }
 
   // This member's part of [0, n), cut at multiples of `unit`.
   Range share(int n, int unit) const {

@@ -31,21 +31,26 @@ UAPML_KERNEL float logarithm(float x) { return logf(x); }
 UAPML_KERNEL double logarithm(double x) { return log(x); }
 
 template <class T>
+UAPML_KERNEL T relu(T x) {
+  return x < 0 ? T(0) : x;
+}
+
+template <class T>
 struct Lane {
   int column;
 
   UAPML_KERNEL T load(const T* row) const { return row[column]; }
   UAPML_KERNEL void store(T* row, T value) const { row[column] = value; }
-  UAPML_KERNEL T gather(const T* data, Index stride) const { return data[column * stride]; }
   UAPML_KERNEL static T all(T x) { return x; }
   UAPML_KERNEL T index() const { return T(column); }
 };
 
-// out = start + a b. Each thread holds a tile of sums, and `split` lanes share a tile's terms.
+// out = start + a b, where `finish(value, row)` gives the elements of b from those stored.
+// Each thread holds a tile of sums, and `split` lanes share a tile's terms.
 // A tile's columns lie a row of tiles apart, so that neighbouring tiles read neighbouring columns.
-template <int Rows, int Columns, class Block, class T>
+template <int Rows, int Columns, class Block, class T, class Finish>
 UAPML_OUT_OF_LINE void multiply(Block block, int m, int n, int k, int split, Matrix<T> out,
-                                Operand<T> a, Operand<T> b, Operand<T> start) {
+                                Operand<T> a, Operand<T> b, Operand<T> start, Finish finish) {
   const int across = ceil_div(n, Columns), down = ceil_div(m, Rows);
   const int part = block.rank() % split, tiles_at_once = block.size() / split;
   const int down_step = tiles_at_once / across, across_step = tiles_at_once % across;
@@ -65,7 +70,8 @@ UAPML_OUT_OF_LINE void multiply(Block block, int m, int n, int k, int split, Mat
       }
       for (int l = part; l < k; l += split) {
         T factors[Columns];
-        UAPML_UNROLL for (int j = 0; j < Columns; ++j) factors[j] = right[j][l * b.row_stride];
+        UAPML_UNROLL for (int j = 0; j < Columns; ++j) factors[j] =
+            finish(right[j][l * b.row_stride], l);
         UAPML_UNROLL for (int i = 0; i < Rows; ++i) {
           const T factor = left[i][l * a.column_stride];
           UAPML_UNROLL for (int j = 0; j < Columns; ++j) sums[i][j] += factor * factors[j];
@@ -144,6 +150,15 @@ class Team {
     tiled(m, n, k, 1, out, a, b, start);
   }
 
+  UAPML_KERNEL void product(int m, int n, int k, Matrix<T> out, Operand<T> a, Rectified<T> b,
+                            Operand<T> start) {
+    tiled(m, n, k, 1, out, a, b.m, start, [b](T value, int l) { return relu(value + b.shift[l]); });
+  }
+
+  UAPML_KERNEL void transpose(int m, int n, Matrix<T> to, Matrix<const T> from) {
+    each(m, n, [=](int i, Lane<T> at) { to[at.column][i] = at.load(from[i]); });
+  }
+
   // Rows run along k here, so eight lanes share a tile in order to read whole 32-byte sectors.
   UAPML_KERNEL void dots(int m, int n, int k, Matrix<T> out, Matrix<const T> a, Matrix<const T> b,
                          Operand<T> start) {
@@ -151,16 +166,21 @@ class Team {
   }
 
  private:
+  struct AsStored {
+    UAPML_KERNEL T operator()(T value, int) const { return value; }
+  };
+
+  template <class Finish = AsStored>
   UAPML_KERNEL void tiled(int m, int n, int k, int split, Matrix<T> out, Operand<T> a, Operand<T> b,
-                          Operand<T> start) {
+                          Operand<T> start, Finish finish = {}) {
     if (m > 0 && n > 0) {
       const Index rows = ceil_div(m, 4);
       if (m == 1) {
-        multiply<1, 4>(block_, m, n, k, widen(split, ceil_div(n, 4), k), out, a, b, start);
+        multiply<1, 4>(block_, m, n, k, widen(split, ceil_div(n, 4), k), out, a, b, start, finish);
       } else if (rows * ceil_div(n, 4) * split >= block_.size()) {
-        multiply<4, 4>(block_, m, n, k, split, out, a, b, start);
+        multiply<4, 4>(block_, m, n, k, split, out, a, b, start, finish);
       } else {
-        multiply<4, 1>(block_, m, n, k, widen(split, rows * n, k), out, a, b, start);
+        multiply<4, 1>(block_, m, n, k, widen(split, rows * n, k), out, a, b, start, finish);
       }
     }
     block_.sync();
