@@ -108,6 +108,8 @@ def test_the_random_control_follows_the_generator():
 def test_misuse_is_explained():
     with pytest.raises(UapmlError, match="stores prompts; set prompt_size"):
         PromptedHead(8, 3, prompt_size=0, memory_size=4)
+    with pytest.raises(UapmlError, match="needs over 8 GiB"):
+        PromptedHead(8, 3, memory_size=10**12)
     with pytest.raises(UapmlError, match="no task memory"):
         PromptedHead(8, 3).remember(torch.zeros(2, 64))
     with pytest.raises(UapmlError, match=r"tasks .* shape \(2, 5\); expected \(2, 4\)"):

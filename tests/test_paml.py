@@ -130,6 +130,20 @@ def test_an_empty_memory_does_not_pull():
     assert empty.similar(*batch[:2], WAYS, 3).classes.shape == (4, 0, WAYS)
 
 
+def test_autocast_stops_at_the_backbone():
+    model, batch = model_of().float(), tasks()
+    batch = batch._replace(support=batch.support.bfloat16(), query=batch.query.bfloat16())
+
+    def results():
+        support, labels, query, _ = model.embed_batch(batch)
+        found = model.similar(support, labels, WAYS, 2)
+        return model(batch), model.predict(support, labels, query, WAYS), found
+
+    with torch.autocast("cpu", torch.bfloat16):
+        mixed = results()
+    torch.testing.assert_close(mixed, results(), atol=0, rtol=0)
+
+
 def test_fewer_ways_work_and_more_are_refused():
     support, labels, query, _ = tasks()
     assert model_of().predict(support, labels.clamp(max=1), query, 2).shape == (4, 6, 2)

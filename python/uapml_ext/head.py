@@ -231,7 +231,8 @@ class PromptedHead(nn.Module):
         steps: int,
     ) -> Adapted:
         """More steps, from the heads of `first` and from `prompt`."""
-        options = dict(self._train_options if self.training else self._test_options, steps=steps)
+        options = dict(self._train_options if self.training else self._test_options)
+        options["steps"] = steps
         return inner_step(
             support,
             labels,

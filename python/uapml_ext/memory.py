@@ -12,6 +12,9 @@ from uapml_ext.settings import Settings, setting
 
 NO_MEMORY = "this model keeps no task memory; train paml, or uapml with memory_size above 0"
 
+# Every checkpoint holds the memory, and writing one takes another copy of it.
+_MAX_BYTES = 8 * 2**30
+
 
 @dataclass(frozen=True, kw_only=True)
 class MemorySettings(Settings):
@@ -40,6 +43,11 @@ class TaskMemory(nn.Module):
 
     def __init__(self, capacity: int, size: int, ways: int) -> None:
         super().__init__()
+        if capacity > (most := _MAX_BYTES // (4 * size + 8 * ways)):
+            raise UapmlError(
+                f"memory_size is {capacity}, which needs over {_MAX_BYTES // 2**30} GiB; "
+                f"expected at most {most}"
+            )
         self.capacity = capacity
         self.register_buffer("values", torch.zeros(capacity, size))
         self.register_buffer("classes", torch.full((capacity, ways), -1))

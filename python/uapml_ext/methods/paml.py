@@ -18,7 +18,7 @@ from uapml_ext.memory import Matches, MemorySettings, TaskMemory, pull
 from uapml_ext.methods.base import Method, Outcome
 from uapml_ext.methods.paml_network import Network, Theta, affine
 from uapml_ext.ops import cosine_search
-from uapml_ext.reference.arguments import PADDING
+from uapml_ext.reference.arguments import PADDING, without_autocast
 from uapml_ext.settings import setting
 
 # Bounds the working memory at test, where each task has a trunk of about 1 MB, and in the search.
@@ -27,7 +27,7 @@ _VALUES_AT_ONCE = 2**20
 
 @dataclass(frozen=True, kw_only=True)
 class PamlSettings(MemorySettings):
-    memory_size: int = setting(64, "Recent training tasks to store, at up to 1 MB each.", least=1)
+    memory_size: int = setting(64, "Recent training tasks to store, at about 1 MB each.", least=1)
     second_steps: int = setting(
         1, "Gradient steps in phase 2; the first one carries the pull.", least=1, at_test=True
     )
@@ -75,30 +75,38 @@ class Paml(Method):
         support, labels, query, query_labels = self.embed_batch(batch)
         # Queries come class by class, so taking every other one halves each class.
         first, second = slice(0, None, 2), slice(1, None, 2)
-        theta = self._first_phase(support, labels, self.ways)
-        with torch.no_grad():
-            logits = self.network.logits(theta, query)
-        theta = self._second_phase(theta, support, labels, query[:, first], query_labels[:, first])
-        held_out = self.network.logits(theta, query[:, second], self.training)
+        examples, targets = query[:, first], query_labels[:, first]
+        with without_autocast(support.device):
+            theta = self._first_phase(support, labels, self.ways)
+            with torch.no_grad():
+                logits = self.network.logits(theta, query)
+            theta = self._second_phase(theta, support, labels, examples, targets)
+            held_out = self.network.logits(theta, query[:, second], self.training)
         # The first half keeps phase 1's logits, so no reported prediction has seen its own label.
         logits[:, second] = held_out.detach()
         loss = cross_entropy(held_out.mT, query_labels[:, second])
         return Outcome(loss, logits, theta.trunk.detach())
 
+    def embed(self, images: Tensor) -> Tensor:
+        # Autocast stops at the backbone: the best cosines differ in their fourth digit.
+        return self.backbone(images).to(self.trunk.dtype)
+
     def predict(self, support: Tensor, labels: Tensor, query: Tensor, ways: int) -> Tensor:
         """Both phases on the support set: query labels would turn 1 shot into many."""
         tasks, logits = max(_VALUES_AT_ONCE // len(self.trunk), 1), []
         for x, y, queries in zip(*(t.split(tasks) for t in (support, labels, query)), strict=True):
-            theta = self._second_phase(self._first_phase(x, y, ways), x, y, x, y)
-            logits.append(self.network.logits(theta, queries))
+            with without_autocast(support.device):
+                theta = self._second_phase(self._first_phase(x, y, ways), x, y, x, y)
+                logits.append(self.network.logits(theta, queries))
         return torch.cat(logits)
 
     def remember(self, to_store: Tensor, classes: Tensor) -> None:
         self.memory.store(to_store, classes)
 
     def similar(self, support: Tensor, labels: Tensor, ways: int, k: int) -> Matches:
-        theta = self._first_phase(support, labels, ways)
-        return self.memory.matches(*self._search(theta, support, labels, k))
+        with without_autocast(support.device):
+            theta = self._first_phase(support, labels, ways)
+            return self.memory.matches(*self._search(theta, support, labels, k))
 
     def _first_phase(self, support: Tensor, labels: Tensor, ways: int) -> Theta:
         """Eq. 1."""
@@ -169,5 +177,5 @@ class Paml(Method):
                 affine(head.expand(len(trunks), -1, -1), part)
                 for head, part in zip(theta.head, codes.split(counts, 1), strict=True)
             ]
-            candidates[start : start + at_once, real] = torch.cat(logits, 1).softmax(2).to(outputs)
+            candidates[start : start + at_once, real] = torch.cat(logits, 1).softmax(2)
         return cosine_search(outputs.flatten(1), candidates.flatten(2).transpose(0, 1), k)
