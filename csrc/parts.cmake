@@ -1,10 +1,16 @@
 # The headers in algorithms/ that solve problems. core/backend.h lists the problems of each.
-set(UAPML_PARTS inner_backward inner_forward prompt_ops sum_tasks cosine_search task_search)
+set(UAPML_PARTS
+  inner_backward inner_forward prompt_ops sum_tasks cosine_search task_search norm_pool conv_norm_pool)
+set(UAPML_CPU_PARTS winograd)
 
 # Compiles `source` into `target` once for each part, in the namespace `name`, with any further
 # arguments as compiler flags. Small units build in parallel, and a change rebuilds only its own.
 function(uapml_add_kernels target name source)
-  foreach(part IN LISTS UAPML_PARTS)
+  set(parts ${UAPML_PARTS})
+  if(NOT name STREQUAL cuda)
+    list(APPEND parts ${UAPML_CPU_PARTS})
+  endif()
+  foreach(part IN LISTS parts)
     string(TOUPPER ${part} problems)
     set(unit ${target}_${name}_${part})
     add_library(${unit} OBJECT ${source})

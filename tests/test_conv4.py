@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 import torch
 from torch import nn
@@ -28,3 +30,43 @@ def test_equals_the_usual_order_of_layers(shape, training, device):
 def test_small_images_are_refused():
     with pytest.raises(UapmlError, match="image_size to at least 16"):
         Conv4(1)(torch.zeros(2, 1, 15, 28))
+
+
+@pytest.mark.parametrize("hooked", [False, True])
+def test_buffers_and_hooks_behave_as_in_plain_layers(hooked):
+    network, seen = Conv4(1), []
+    plain = copy.deepcopy(network)
+    if hooked:
+        network.blocks[1].conv.register_forward_hook(lambda *call: seen.append(call[2].shape))
+    images = x = torch.rand(4, 1, 20, 20)
+    network(images)
+    for block in plain.blocks:
+        x = nn.functional.max_pool2d(block.norm(block.conv(x)).relu(), 2)
+    torch.testing.assert_close(network.state_dict(), plain.state_dict())
+    assert seen == [(4, 64, 10, 10)] * hooked
+
+
+def test_differentiating_through_an_inner_step_is_exact(device):
+    """As MAML does. A hook turns the fusion off, which gives the expected value."""
+    torch.manual_seed(0)
+    network = Conv4(1, width=6).to(device, torch.float64)
+    images = torch.rand(2, 5, 1, 17, 16, dtype=torch.float64, device=device)
+
+    def meta_gradient():
+        weights = dict(network.named_parameters())
+        loss = network(images[0]).square().mean()
+        grads = torch.autograd.grad(loss, list(weights.values()), create_graph=True)
+        adapted = {name: w - 0.1 * g for (name, w), g in zip(weights.items(), grads, strict=True)}
+        outer = torch.func.functional_call(network, adapted, images[1]).square().mean()
+        return torch.autograd.grad(outer, list(weights.values()))
+
+    fused = meta_gradient()
+    for block in network.blocks:
+        block.conv.register_forward_hook(lambda *call: None)
+    torch.testing.assert_close(fused, meta_gradient())
+
+
+def test_compiles_to_one_graph(device):
+    network, images = Conv4(3, width=8).to(device), torch.rand(4, 3, 18, 18, device=device)
+    compiled = torch.compile(network, fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(compiled(images), network(images))

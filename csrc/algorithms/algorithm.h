@@ -16,7 +16,8 @@
 //   transpose(m, n, to, from)    for `from` of m rows and n columns
 //
 // Each ends in a barrier. `at` stands for some adjacent columns: `at.load(row)` and
-// `at.store(row, value)` move them, `at.all(x)` repeats a number and `at.index()` counts them.
+// `at.store(row, value)` move them (`load_bytes` and `store_bytes` as small whole numbers),
+// `at.all(x)` repeats a number and `at.index()` counts them.
 // Values have arithmetic, comparisons, `?:`, `relu`, `exponential`, `logarithm` and `square_root`.
 //
 // A back end includes its team before this, and names its namespace in UAPML_TARGET.
@@ -33,6 +34,9 @@ struct Work {
   double item_cost;  // roughly, in multiply-adds
   int barriers;      // roughly, for one item
 };
+
+// As Work::barriers, this keeps a CPU team to one thread.
+constexpr int kUnshared = 1 << 30;
 
 // A specialisation has `static Work work(problem)`, a constructor `(problem, group, arena)` that
 // lays out the scratch memory of a team, and `run(team, first, count)`.

@@ -90,7 +90,7 @@ template <class T>
 class Algorithm<MergeRanks<T>> {
  public:
   static Work work(const MergeRanks<T>& p) {
-    return {p.tasks, 1, 200.0 * (p.k + double(p.slabs) * p.kept), 1 << 30};
+    return {p.tasks, 1, 200.0 * (p.k + double(p.slabs) * p.kept), kUnshared};
   }
 
   UAPML_INLINE Algorithm(const MergeRanks<T>& problem, int, Arena&) : p(problem) {}

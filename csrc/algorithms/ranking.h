@@ -72,8 +72,7 @@ class Slab {
  public:
   static Work work(const Ranking<T>& r, double pair_cost) {
     const int items = r.tasks ? r.slabs * r.task_blocks : 0;
-    // So many barriers keep a team to one thread: there are as many items as threads.
-    return {items, 1, pair_cost * r.tasks * r.candidates / most(items, 1), 1 << 30};
+    return {items, 1, pair_cost * r.tasks * r.candidates / most(items, 1), kUnshared};
   }
 
   template <class Team>

@@ -1,6 +1,7 @@
 // What a back end implements: each problem below, in float and double.
 #pragma once
 
+#include "core/conv_block.h"
 #include "core/inner_step.h"
 #include "core/posterior.h"
 #include "core/search.h"
@@ -14,11 +15,15 @@
 #define UAPML_SUM_TASKS(X) X(SumTasks)
 #define UAPML_COSINE_SEARCH(X) X(CosineSearch) X(MergeRanks)
 #define UAPML_TASK_SEARCH(X) X(PrepareTasks) X(TaskSearch)
+#define UAPML_NORM_POOL(X) X(NormPool)
+#define UAPML_CONV_NORM_POOL(X) X(ConvNormPool)
+#define UAPML_WINOGRAD(X) X(Winograd)
 
-#define UAPML_PROBLEMS(X) \
-  UAPML_INNER_FORWARD(X)  \
-  UAPML_INNER_BACKWARD(X) \
-  UAPML_PROMPT_OPS(X) UAPML_SUM_TASKS(X) UAPML_COSINE_SEARCH(X) UAPML_TASK_SEARCH(X)
+#define UAPML_PROBLEMS(X)                                                               \
+  UAPML_INNER_FORWARD(X)                                                                \
+  UAPML_INNER_BACKWARD(X) UAPML_PROMPT_OPS(X) UAPML_SUM_TASKS(X) UAPML_COSINE_SEARCH(X) \
+      UAPML_TASK_SEARCH(X) UAPML_NORM_POOL(X) UAPML_CONV_NORM_POOL(X)
+#define UAPML_CPU_PROBLEMS(X) UAPML_PROBLEMS(X) UAPML_WINOGRAD(X)
 
 namespace uapml {
 

@@ -67,6 +67,6 @@ void run(const Problem& problem, Context& context) {
   baseline::run(problem, context);
 }
 
-UAPML_PROBLEMS(UAPML_INSTANTIATE)
+UAPML_CPU_PROBLEMS(UAPML_INSTANTIATE)
 
 }  // namespace uapml::cpu

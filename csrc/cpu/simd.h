@@ -87,11 +87,37 @@ UAPML_INLINE Vector<T> lane_numbers() {
 // A whole vector of columns.
 template <class T>
 struct Lanes {
+  using Bytes = Vector<std::uint8_t, kLanes<T>>;
+  using Integers = Vector<std::int32_t, 4 * kLanes<T>>;
+
   int column;
 
   UAPML_INLINE Vector<T> load(const T* row) const { return UAPML_TARGET::load(row + column); }
   UAPML_INLINE void store(T* row, Vector<T> value) const {
     UAPML_TARGET::store(row + column, value);
+  }
+  UAPML_INLINE Vector<T> load_bytes(const std::uint8_t* row, int count = kLanes<T>) const {
+    Bytes bytes{};
+    std::memcpy(&bytes, row + column, count);
+#ifdef __AVX2__
+    if constexpr (sizeof(T) == 4 && kLanes<T> == 8) {
+      return _mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(std::int64_t(bytes))));
+    }
+#endif
+    return __builtin_convertvector(__builtin_convertvector(bytes, Integers), Vector<T>);
+  }
+  UAPML_INLINE void store_bytes(std::uint8_t* row, Vector<T> value, int count = kLanes<T>) const {
+    const Integers whole = __builtin_convertvector(value, Integers);
+    Bytes bytes = __builtin_convertvector(whole, Bytes);
+#ifdef __AVX2__
+    // GCC narrows a lane at a time.
+    if constexpr (sizeof(T) == 4 && kLanes<T> == 8) {
+      const __m128i shorts = _mm_packs_epi32(_mm256_castsi256_si128(__m256i(whole)),
+                                             _mm256_extracti128_si256(__m256i(whole), 1));
+      bytes = Bytes(_mm_cvtsi128_si64(_mm_packus_epi16(shorts, shorts)));
+    }
+#endif
+    std::memcpy(row + column, &bytes, count);
   }
   UAPML_INLINE static Vector<T> all(T x) { return broadcast(x); }
   UAPML_INLINE Vector<T> index() const { return lane_numbers<T>() + T(column); }
@@ -103,6 +129,12 @@ template <class T>
 struct TailLanes : Lanes<T> {
   int count;
 
+  UAPML_INLINE Vector<T> load_bytes(const std::uint8_t* row) const {
+    return Lanes<T>::load_bytes(row, count);
+  }
+  UAPML_INLINE void store_bytes(std::uint8_t* row, Vector<T> value) const {
+    Lanes<T>::store_bytes(row, value, count);
+  }
   UAPML_INLINE Vector<T> keep(Vector<T> value) const { return active() ? value : Vector<T>{}; }
 
   UAPML_INLINE Vector<T> load(const T* row) const {

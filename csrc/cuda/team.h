@@ -41,6 +41,8 @@ struct Lane {
 
   UAPML_KERNEL T load(const T* row) const { return row[column]; }
   UAPML_KERNEL void store(T* row, T value) const { row[column] = value; }
+  UAPML_KERNEL T load_bytes(const std::uint8_t* row) const { return row[column]; }
+  UAPML_KERNEL void store_bytes(std::uint8_t* row, T value) const { row[column] = int(value); }
   UAPML_KERNEL static T all(T x) { return x; }
   UAPML_KERNEL T index() const { return T(column); }
 };

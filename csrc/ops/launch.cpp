@@ -1,3 +1,4 @@
+#include "ops/conv_block.h"
 #include "ops/inner_step.h"
 #include "ops/posterior.h"
 #include "ops/search.h"
@@ -12,6 +13,9 @@ void launch_as(std::string_view op, bool backward, Call& call) {
   if (op == "modulated_update") return launch_update<T>(call, backward);
   if (op == "cosine_search" && !backward) return launch_cosine_search<T>(call);
   if (op == "task_search" && !backward) return launch_task_search<T>(call);
+  if (op == "norm_pool") return launch_norm_pool<T>(call, backward);
+  if (op == "conv_norm_pool") return launch_conv_norm_pool<T>(call, backward);
+  if (op == "conv3x3") return launch_conv3x3<T>(call, backward);
   call.refuse("there is no such kernel");
 }
 

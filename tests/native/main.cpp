@@ -115,6 +115,36 @@ void searches(Scenario<T>& s) {
   }
 }
 
+template <class T>
+void conv_blocks(Scenario<T>& s) {
+  const Index n = 3, H = 19, W = 13, C = 21;
+  for (const bool running : {false, true}) {
+    const Arguments norm{s.normal({C}), s.normal({C}), running ? s.normal({C}) : Argument{},
+                         running ? s.normal({C}, 0.1, 1) : Argument{}};
+    const Shape pooled{n, H / 2, W / 2, C};
+    const Index cells = n * (H / 2) * (W / 2) * C;
+    const auto both_passes = [&](const char* op, const Arguments& inputs, Index tape_size,
+                                 const Arguments& gradients) {
+      const Arguments settings{number(1e-5)}, tape{s.empty({tape_size})};
+      s.run(op, false,
+            {inputs, norm, settings, {s.output(pooled), s.output({C}), s.output({C})}, tape});
+      s.run(op, true,
+            {inputs,
+             norm,
+             settings,
+             tape,
+             {s.normal(pooled), {}, {}},
+             gradients,
+             {s.output({C}), s.output({C})}});
+    };
+    const Arguments x{s.normal({n, H, W, C})};
+    both_passes("norm_pool", x, 2 * C + cells, s.gradients(x));
+    const Index taps = 18, winners = ceil_div<Index>(cells, sizeof(T));
+    both_passes("conv_norm_pool", {s.normal({n, 2, H, W}), s.normal({C, 3, 3, 2})},
+                2 * (1 + taps) * C + taps + winners, {{}, s.output({C, 3, 3, 2})});
+  }
+}
+
 void run_all() {
   const InnerCase cases[] = {
       {3, 7, 35, 37, 9, 3, 2, "shift", "soft", false, true, false},
@@ -131,6 +161,7 @@ void run_all() {
   bad_label_makes_its_task_nan();
   compare<double>("prompt ops", prompt_ops<double>);
   compare<double>("searches", searches<double>);
+  compare<double>("conv blocks", conv_blocks<double>);
   HostDevice::block_size = 256;
   compare<float>("inner_step in a full block", [&](auto& s) { inner_step(s, cases[1]); });
 }

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 from torch.nn.functional import max_pool2d, relu
 
 from uapml_ext.errors import UapmlError
+from uapml_ext.ops import conv_norm_pool
 
 _BLOCKS = 4
 _SMALLEST = 2**_BLOCKS
@@ -20,8 +21,48 @@ class Block(nn.Module):
         self.norm = nn.BatchNorm2d(out_channels)
 
     def forward(self, images: Tensor) -> Tensor:
-        # ReLU commutes with the maximum, so pooling first leaves it a quarter of the work.
-        return relu(max_pool2d(self.norm(self.conv(images)), 2))
+        conv, norm = self.conv, self.norm
+        if not _can_fuse(conv, norm):
+            return relu(max_pool2d(norm(conv(images)), 2))
+        assert norm.momentum is not None
+        assert norm.num_batches_tracked is not None
+        if norm.training:
+            norm.num_batches_tracked.add_(1)
+        return conv_norm_pool(
+            images,
+            conv.weight,
+            norm.running_mean,
+            norm.running_var,
+            norm.weight,
+            norm.bias,
+            norm.training,
+            norm.momentum,
+            norm.eps,
+        )
+
+
+def _can_fuse(conv: nn.Module, norm: nn.Module) -> bool:
+    """False once a layer has been replaced, say by SyncBatchNorm, or has a hook that must run."""
+    return (
+        type(conv) is nn.Conv2d
+        and type(norm) is nn.BatchNorm2d
+        and (conv.kernel_size, conv.stride, conv.padding, conv.dilation) == ((3, 3), *[(1, 1)] * 3)
+        and (conv.groups, conv.padding_mode) == (1, "zeros")
+        and conv.bias is None
+        and norm.affine
+        and norm.track_running_stats
+        and norm.momentum is not None
+        and not (_hooked(conv) or _hooked(norm))
+    )
+
+
+def _hooked(layer: nn.Module) -> bool:
+    return bool(
+        layer._forward_hooks
+        or layer._forward_pre_hooks
+        or layer._backward_hooks
+        or layer._backward_pre_hooks
+    )
 
 
 class Conv4(nn.Module):
@@ -43,4 +84,4 @@ class Conv4(nn.Module):
                 f"Conv4: images are {images.shape[2]} x {images.shape[3]} px; "
                 f"set image_size to at least {_SMALLEST}"
             )
-        return self.blocks(images.contiguous(memory_format=torch.channels_last)).flatten(1)
+        return self.blocks(images).flatten(1).to(images.dtype)

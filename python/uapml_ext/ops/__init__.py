@@ -1,5 +1,6 @@
 """The fused ops. Each has a twin of the same name in `uapml_ext.reference`."""
 
+from uapml_ext.ops.conv_block import conv3x3, conv_norm_pool, norm_pool
 from uapml_ext.ops.inner_loop import inner_step
 from uapml_ext.ops.native import backend_info
 from uapml_ext.ops.posterior import modulated_update, sample_prompt
@@ -9,9 +10,12 @@ from uapml_ext.reference.inner_call import Adapted
 __all__ = [
     "Adapted",
     "backend_info",
+    "conv3x3",
+    "conv_norm_pool",
     "cosine_search",
     "inner_step",
     "modulated_update",
+    "norm_pool",
     "sample_prompt",
     "task_search",
 ]

@@ -158,9 +158,14 @@ class FusedOp:
         # for a batch of upstream gradients.
         if is_grad_enabled() or in_transform():
             return self._differentiate_twin(ctx, grads)
+        reached = False
         for grad in grads:
-            if grad is not None and is_legacy_batchedtensor(grad):
-                return self._differentiate_twin(ctx, grads)
+            if grad is not None:
+                if is_legacy_batchedtensor(grad):
+                    return self._differentiate_twin(ctx, grads)
+                reached = True
+        if not reached:
+            return [None] * self.tensors
         saved, needed = ctx.saved_tensors, ctx.needs_input_grad[: self.tensors]
         tensors, given = saved[: self.tensors], (*saved[self.tensors :], *grads)
         if _unobserved(tensors + given):

@@ -1,0 +1,84 @@
+"""Conv4: forward and backward in training, and forward alone in evaluation."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import max_pool2d
+
+from harness import OURS, Case, Contest
+from uapml_ext.backbones import Conv4
+
+
+class PlainConv4(nn.Module):
+    """Takes Conv4's state dict. Unless `usual`, it has channels last and pools before the ReLU."""
+
+    def __init__(self, in_channels: int, usual: bool) -> None:
+        super().__init__()
+        self.usual = usual
+        self.layout = torch.contiguous_format if usual else torch.channels_last
+        self.blocks = nn.ModuleList(
+            nn.ModuleDict(
+                {
+                    "conv": nn.Conv2d(inputs, 64, 3, padding=1, bias=False),
+                    "norm": nn.BatchNorm2d(64),
+                }
+            )
+            for inputs in (in_channels, 64, 64, 64)
+        )
+        self.to(memory_format=self.layout)  # type: ignore[call-overload]
+
+    def forward(self, images: Tensor) -> Tensor:
+        x = images.contiguous(memory_format=self.layout)
+        block: Any
+        for block in self.blocks:
+            x = block.norm(block.conv(x))
+            x = max_pool2d(x.relu_(), 2) if self.usual else max_pool2d(x, 2).relu_()
+        return x.flatten(1)
+
+
+def _contest(count: int, channels: int, size: int, training: bool, device: torch.device) -> Contest:
+    ours = Conv4(channels)
+    networks: dict[str, Any] = {OURS: ours, "channels-last": PlainConv4(channels, usual=False)}
+    networks["channels-last"].load_state_dict(ours.state_dict())
+    for network in networks.values():
+        network.to(device).train(training)
+    networks["channels-last, compiled"] = torch.compile(networks["channels-last"], dynamic=False)
+
+    def inputs() -> tuple[Tensor, Tensor]:
+        upstream = torch.randn(count, 64 * (size // 16) ** 2, device=device)
+        return torch.rand(count, channels, size, size, device=device), upstream
+
+    def call(network: nn.Module, given: tuple[Tensor, Tensor]) -> Sequence[Tensor]:
+        with torch.set_grad_enabled(training):
+            features = network(given[0])
+        if not training:
+            return [features]
+        return features, *torch.autograd.grad(features, list(network.parameters()), given[1])
+
+    contenders = {name: partial(call, network) for name, network in networks.items()}
+    # Rounding moves a few of the pooling's winners, and on a GPU cuDNN uses TF32.
+    return Contest(inputs, dict(contenders), tolerance=2e-2 if device.type == "cpu" else 0.2)
+
+
+_SIZES = [
+    (320, 1, 28, True),
+    (320, 3, 32, True),
+    (100, 3, 84, True),
+    (57, 3, 45, True),
+    (10, 1, 28, True),
+    (256, 3, 84, False),
+    (1, 1, 28, False),
+]
+
+CASES = [
+    Case(
+        "Conv4",
+        "{0} x {1} x {2} x {2}".format(*sizes) + ("" if sizes[3] else " eval"),
+        partial(_contest, *sizes),
+        quick=sizes is _SIZES[0],
+    )
+    for sizes in _SIZES
+]

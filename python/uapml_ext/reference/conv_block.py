@@ -1,0 +1,206 @@
+"""The pieces of a convolutional block. A checked call holds its images with channels last."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import batch_norm, conv2d, max_pool2d
+
+from uapml_ext.reference.arguments import Checker, without_autocast
+
+_IMAGES = "[n, channels, H, W]"
+
+
+class PoolCall(NamedTuple):
+    """The checked arguments of `norm_pool`. Without a mean and variance it uses the batch's."""
+
+    x: Tensor
+    weight: Tensor
+    bias: Tensor
+    mean: Tensor | None
+    variance: Tensor | None
+    eps: float
+
+
+class BlockCall(NamedTuple):
+    """The checked arguments of `conv_norm_pool`. Its images alone keep their channels first."""
+
+    images: Tensor
+    filters: Tensor
+    weight: Tensor
+    bias: Tensor
+    mean: Tensor | None
+    variance: Tensor | None
+    eps: float
+
+
+class ConvCall(NamedTuple):
+    """The checked arguments of `conv3x3`."""
+
+    x: Tensor
+    filters: Tensor
+
+
+def norm_pool(
+    x: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor,
+    bias: Tensor,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Tensor:
+    """The twin of `uapml_ext.ops.norm_pool`."""
+    call = check_pool(x, running_mean, running_var, weight, bias, training, eps)
+    return collect(pool(*call), x, running_mean, running_var, training, momentum)
+
+
+def conv_norm_pool(
+    images: Tensor,
+    filters: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor,
+    bias: Tensor,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Tensor:
+    """The twin of `uapml_ext.ops.conv_norm_pool`."""
+    call = check_block(images, filters, running_mean, running_var, weight, bias, training, eps)
+    return collect(block(*call), images, running_mean, running_var, training, momentum)
+
+
+def conv3x3(x: Tensor, filters: Tensor) -> Tensor:
+    """The twin of `uapml_ext.ops.conv3x3`."""
+    return channels_first(convolve(*check_conv(x, filters))[0])
+
+
+def pool(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    mean: Tensor | None,
+    variance: Tensor | None,
+    eps: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The pooled images, and the statistics that normalised them."""
+    with without_autocast(x.device):
+        y = batch_norm(channels_first(x), mean, variance, weight, bias, mean is None, 0.0, eps)
+        y = channels_last(max_pool2d(y, 2).relu())
+    if mean is None or variance is None:
+        variance, mean = torch.var_mean(x.detach(), (0, 1, 2), correction=0)
+    return y, mean, variance
+
+
+def block(*arguments: object) -> tuple[Tensor, Tensor, Tensor]:
+    call = BlockCall._make(arguments)
+    return pool(convolve(channels_last(call.images), call.filters)[0], *call[2:])
+
+
+def convolve(x: Tensor, filters: Tensor) -> tuple[Tensor]:
+    with without_autocast(x.device):
+        return (channels_last(conv2d(channels_first(x), channels_first(filters), padding=1)),)
+
+
+def channels_first(x: Tensor) -> Tensor:
+    return x.permute(0, 3, 1, 2)
+
+
+def channels_last(x: Tensor) -> Tensor:
+    return x.permute(0, 2, 3, 1)
+
+
+def collect(
+    outputs: Sequence[Tensor],
+    x: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    training: bool,
+    momentum: float,
+) -> Tensor:
+    """The pooled images, once the running statistics have taken in the batch's."""
+    if training and running_mean is not None and running_var is not None:
+        pixels = x.shape[0] * x.shape[2] * x.shape[3]
+        with torch.no_grad():
+            running_mean.lerp_(outputs[1].to(running_mean.dtype), momentum)
+            running_var.lerp_(
+                (outputs[2] * (pixels / (pixels - 1))).to(running_var.dtype), momentum
+            )
+    return channels_first(outputs[0])
+
+
+def check_pool(
+    x: Tensor,
+    mean: Tensor | None,
+    variance: Tensor | None,
+    weight: Tensor,
+    bias: Tensor,
+    training: bool,
+    eps: float,
+) -> PoolCall:
+    check = Checker("norm_pool", "x", x)
+    x = _check_images(check, "x", x, 2)
+    norm = _check_norm(check, x.shape[1], mean, variance, weight, bias, training)
+    return PoolCall(channels_last(x), *norm, float(eps))
+
+
+def check_block(
+    images: Tensor,
+    filters: Tensor,
+    mean: Tensor | None,
+    variance: Tensor | None,
+    weight: Tensor,
+    bias: Tensor,
+    training: bool,
+    eps: float,
+) -> BlockCall:
+    check = Checker("conv_norm_pool", "images", images)
+    images = _check_images(check, "images", images, 2)
+    filters = _check_filters(check, filters, images.shape[1])
+    norm = _check_norm(check, len(filters), mean, variance, weight, bias, training)
+    return BlockCall(images, filters, *norm, float(eps))
+
+
+def check_conv(x: Tensor, filters: Tensor) -> ConvCall:
+    check = Checker("conv3x3", "x", x)
+    x = _check_images(check, "x", x, 1)
+    return ConvCall(channels_last(x), _check_filters(check, filters, x.shape[1]))
+
+
+def _check_images(check: Checker, name: str, x: Tensor, least: int) -> Tensor:
+    shape = check.rank(name, x, (4,), _IMAGES)
+    if shape[1] < 1 or shape[2] < least or shape[3] < least:
+        raise check.error(
+            f"{name} has shape {tuple(shape)}; expected {_IMAGES} with a channel, and H and W of "
+            f"at least {least}"
+        )
+    return check.floats(name, x, shape)
+
+
+def _check_filters(check: Checker, filters: Tensor, channels: int) -> Tensor:
+    count = check.rank("filters", filters, (4,), "[out channels, channels, 3, 3]")[0]
+    return channels_last(check.floats("filters", filters, (max(count, 1), channels, 3, 3)))
+
+
+def _check_norm(
+    check: Checker,
+    channels: int,
+    mean: Tensor | None,
+    variance: Tensor | None,
+    weight: Tensor,
+    bias: Tensor,
+    training: bool,
+) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
+    size = (channels,)
+    weight, bias = check.floats("weight", weight, size), check.floats("bias", bias, size)
+    if training and check.first.shape[0] == 0:
+        raise check.error("there are no images to take statistics from; pass training=False")
+    if not training or mean is not None or variance is not None:
+        mean = check.floats("running_mean", mean, size)
+        variance = check.floats("running_var", variance, size)
+        if mean.requires_grad or variance.requires_grad:
+            raise check.error("the running statistics get no gradient; detach them")
+    return (weight, bias, None, None) if training else (weight, bias, mean, variance)
