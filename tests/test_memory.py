@@ -5,7 +5,9 @@ import torch
 from torch.nn.functional import cosine_similarity
 
 from uapml_ext import PromptedHead, UapmlError, reference
+from uapml_ext.data import Batch
 from uapml_ext.memory import TaskMemory
+from uapml_ext.methods.uapml import Uapml, UapmlSettings
 
 VARIANTS = {"gate": {}, "shift": {"start": "learned", "merge": "shift", "hidden": 6}}
 variants = pytest.mark.parametrize("changes", VARIANTS.values(), ids=VARIANTS)
@@ -89,13 +91,23 @@ def test_without_a_pull_the_two_phases_are_one(changes, idle):
 
 @variants
 def test_a_task_resembles_its_own_prompt_most(changes):
-    head, (support, labels, _) = head_of(search="off", second_steps=0, **changes), tasks()
+    """Even in training, where a call would sample the prompt and pull it."""
+    head, (support, labels, _) = head_of(**changes).train(), tasks()
     for b in range(3):
-        head.remember(head(support[b], labels[b]).prompt, torch.tensor([b, 10, 20]))
+        head.remember(head.task_prompt(support[b], labels[b]), torch.tensor([b, 10, 20]))
     found = head.similar(support, labels)
     assert found.task.tolist() == [[7], [8], [9]]
     assert found.classes[:, 0, 0].tolist() == [0, 1, 2]
     torch.testing.assert_close(found.similarity, torch.ones(3, 1, dtype=torch.float64))
+
+
+def test_training_stores_prompts_that_are_free_of_noise():
+    model = Uapml(torch.nn.Identity(), 8, 3, UapmlSettings(memory_size=4)).double()
+    batch = Batch(*tasks(), torch.zeros(3, 4, dtype=torch.int64))
+    first, second = model(batch), model(batch)
+    assert first.loss != second.loss
+    assert torch.equal(first.to_store, second.to_store)
+    assert first.to_store.all()
 
 
 def test_the_random_control_follows_the_generator():

@@ -140,10 +140,11 @@ class PromptedHead(nn.Module):
         if projection is not None:
             support = projection(support)
             query = None if query is None else projection(query)
+        sample = self.training or self.settings.sample_at_test
         if memory is None:
-            return self._adapt(support, labels, query, ways, generator)
+            return self._adapt(support, labels, query, ways, sample, generator)
 
-        first = self._adapt(support, labels, None, ways, generator)
+        first = self._adapt(support, labels, None, ways, sample, generator)
         prompt, search = first.prompt, self.settings.search
         assert prompt is not None
         if search != "off" and len(memory):
@@ -162,8 +163,19 @@ class PromptedHead(nn.Module):
         second = self._carry_on(first, prompt, support, labels, query, self.settings.second_steps)
         return second._replace(kl=first.kl)
 
+    @torch.no_grad()
+    def task_prompt(self, support: Tensor, labels: Tensor, *, ways: int | None = None) -> Tensor:
+        """The prompts [B, P] to remember these tasks by: adapted from the mean, with no pull.
+
+        A sampled prompt is mostly its noise, and a search among those finds tasks by chance.
+        """
+        self._memory()
+        prompt = self._from_mean(support, labels, ways)[1].prompt
+        assert prompt is not None
+        return prompt
+
     def remember(self, prompts: Tensor, classes: Tensor | None = None) -> None:
-        """Store training tasks' adapted prompts [B, P], and any numbers [B, ways] that name them.
+        """Store what `task_prompt` gave, and any numbers [B, ways] that name the tasks' classes.
 
         A call of the head never stores anything, so a task cannot find itself.
         """
@@ -171,19 +183,11 @@ class PromptedHead(nn.Module):
 
     @torch.no_grad()
     def similar(
-        self,
-        support: Tensor,
-        labels: Tensor,
-        *,
-        ways: int | None = None,
-        k: int = 1,
-        generator: torch.Generator | None = None,
+        self, support: Tensor, labels: Tensor, *, ways: int | None = None, k: int = 1
     ) -> Matches:
         """The `k` stored tasks most like each support set, or all if there are fewer."""
         memory = self._memory()
-        if self.projection is not None:
-            support = self.projection(support)
-        first = self._adapt(support, labels, None, ways, generator)
+        support, first = self._from_mean(support, labels, ways)
         return memory.matches(*self._search(first, support, labels, memory, k))
 
     def extra_repr(self) -> str:
@@ -195,6 +199,7 @@ class PromptedHead(nn.Module):
         labels: Tensor,
         query: Tensor | None,
         ways: int | None,
+        sample: bool,
         generator: torch.Generator | None,
     ) -> Adapted:
         if ways is None:
@@ -216,10 +221,18 @@ class PromptedHead(nn.Module):
             mu=mu,
             rho=self.rho,
             prompt_weight=self.prompt_weight,
-            prompt=None if self.training or self.settings.sample_at_test else mu,
+            prompt=None if sample else mu,
             generator=generator,
             **(self._train_options if self.training else self._test_options),
         )
+
+    def _from_mean(
+        self, support: Tensor, labels: Tensor, ways: int | None
+    ) -> tuple[Tensor, Adapted]:
+        """The support set as it enters the merge, and the first phase without noise."""
+        if self.projection is not None:
+            support = self.projection(support)
+        return support, self._adapt(support, labels, None, ways, sample=False, generator=None)
 
     def _carry_on(
         self,

@@ -64,7 +64,7 @@ class Uapml(Method):
         support, labels, query, query_labels = self.embed_batch(batch)
         adapted = self.head(support, labels, query)
         error = cross_entropy(adapted.logits.flatten(0, 1), query_labels.flatten())
-        to_store = None if self.head.memory is None else adapted.prompt.detach()
+        to_store = None if self.head.memory is None else self.head.task_prompt(support, labels)
         return Outcome(error + self.kl_weight * adapted.kl.mean(), adapted.logits, to_store)
 
     def predict(self, support: Tensor, labels: Tensor, query: Tensor, ways: int) -> Tensor:
