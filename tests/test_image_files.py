@@ -7,7 +7,7 @@ from PIL import Image, ImageOps
 from small_data import patterns, save_folder, save_image
 
 from uapml_ext import UapmlError
-from uapml_ext.data import images, load_set, load_sets
+from uapml_ext.data import load_set, load_sets
 
 # Smooth, so that JPEG keeps it, and unlike each of its turns and mirror images.
 RAMP = (np.arange(32)[:, None] * 6 + np.arange(32) * 2).astype(np.uint8)
@@ -128,9 +128,3 @@ def test_default_size_is_the_smallest_own_size_or_84_for_photos(tmp_path):
     save_image(tmp_path / "a" / "1.jpg", CLEAN.resize((400, 300)))
     assert load_set(tmp_path).images.shape == (1, 84, 84, 1)
     assert {s.images.shape[1:3] for s in load_sets([tmp_path, patterns(size=20)])} == {(20, 20)}
-
-
-def test_a_set_over_the_memory_limit_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(images, "MAX_BYTES", 1000)
-    with pytest.raises(UapmlError, match="over the limit"):
-        load_set(folder_of(tmp_path, "a/1.png"))

@@ -8,7 +8,6 @@ from small_data import contents, patterns, quick_evaluate, quick_train, same_ten
 
 import uapml_ext
 from uapml_ext import Run, UapmlError
-from uapml_ext.training import files
 from uapml_ext.training.trainer import Trainer
 
 
@@ -67,7 +66,7 @@ def test_a_full_disk_at_any_write_loses_nothing(tmp_path, data, monkeypatch, wri
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     with monkeypatch.context() as patch:
-        patch.setattr(files.os, "fsync", fsync)
+        patch.setattr(os, "fsync", fsync)
         with pytest.raises(OSError, match=r"No space.*broken"):
             quick_train(data, tmp_path / "broken", val_episodes=0)
     assert not list((tmp_path / "broken").glob("*.partial"))

@@ -13,8 +13,10 @@ from uapml_ext.errors import DivergedError
 from uapml_ext.methods import METHODS, Method, Outcome
 from uapml_ext.settings import Settings, setting
 from uapml_ext.training.options import TrainSettings
+from uapml_ext.training.ranks import Ranks
 from uapml_ext.training.run import Metrics, best_of
-from uapml_ext.training.trainer import Trainer, outer_rate
+from uapml_ext.training.step import outer_rate
+from uapml_ext.training.trainer import Trainer
 
 DATA = patterns()
 recipes = pytest.mark.parametrize("recipe", ["default", "paper"])
@@ -39,7 +41,7 @@ def test_training_with_the_kernel_follows_the_reference(tmp_path, monkeypatch, r
 
     def updates(inner_step):
         monkeypatch.setattr("uapml_ext.head.inner_step", inner_step)
-        trainer = Trainer(config, mixture, torch.device(device))
+        trainer = Trainer(config, mixture, Ranks(torch.device(device)))
         model, sampler = trainer.model.double(), trainer.training
         start = {name: value.clone() for name, value in model.state_dict().items()}
         torch.manual_seed(0)

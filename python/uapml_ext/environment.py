@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from uapml_ext.backbones import BACKBONES
+from uapml_ext.data.cache import cache_folder
 from uapml_ext.methods import METHODS, method_named
 from uapml_ext.ops import backend_info
 
@@ -15,12 +16,8 @@ def info(method: str | None = None) -> dict[str, Any]:
     """Versions, the kernels in use, devices, backbones and methods; or a method's settings."""
     if method is not None:
         return _settings_of(method)
-    try:
-        release = version("uapml_ext")
-    except PackageNotFoundError:
-        release = "not installed; running from source"
     return {
-        "uapml_ext": release,
+        "uapml_ext": _version("uapml_ext", "not installed; running from source"),
         "python": platform.python_version(),
         "torch": str(torch.__version__),
         "threads": torch.get_num_threads(),
@@ -28,7 +25,16 @@ def info(method: str | None = None) -> dict[str, Any]:
         **backend_info(),
         "backbones": list(BACKBONES),
         "methods": list(METHODS),
+        "timm": _version("timm", "not installed; the extra `vision` adds pretrained backbones"),
+        "cache": str(cache_folder()),
     }
+
+
+def _version(package: str, otherwise: str) -> str:
+    try:
+        return version(package)
+    except PackageNotFoundError:
+        return otherwise
 
 
 def _settings_of(name: str) -> dict[str, Any]:

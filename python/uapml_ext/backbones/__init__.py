@@ -6,21 +6,50 @@ import torch
 from torch import nn
 
 from uapml_ext.backbones.conv4 import Conv4
+from uapml_ext.backbones.frozen import Frozen
 from uapml_ext.backbones.paml_conv import PamlConv
-from uapml_ext.settings import check_known
+from uapml_ext.backbones.pretrained import Pretrained, check_name
+from uapml_ext.errors import UapmlError
 
+# These start from random weights. Any other name is a pretrained model's.
 BACKBONES: dict[str, Callable[[int], nn.Module]] = {
     "conv4": Conv4,
     "paml-conv": PamlConv,
 }
 
-__all__ = ["BACKBONES", "Conv4", "PamlConv", "build_backbone"]
+__all__ = [
+    "BACKBONES",
+    "Conv4",
+    "Frozen",
+    "PamlConv",
+    "Pretrained",
+    "build_backbone",
+    "is_pretrained",
+]
 
 
-def build_backbone(name: str, channels: int, image_size: int) -> tuple[nn.Module, int]:
-    """A fresh backbone, and the number of features that it gives for such images."""
-    check_known("backbone", [name], BACKBONES)
-    backbone = BACKBONES[name](channels).eval()
-    with torch.no_grad():
-        features = backbone(torch.zeros(1, channels, image_size, image_size)).shape[1]
+def is_pretrained(name: str) -> bool:
+    """Whether a backbone comes from timm. An unknown name is refused."""
+    if name in BACKBONES:
+        return False
+    check_name(name, list(BACKBONES))
+    return True
+
+
+def build_backbone(
+    name: str, channels: int, image_size: int, *, weights: bool = True
+) -> tuple[nn.Module, int]:
+    """A fresh backbone, and the number of features that it gives for such images.
+
+    `weights=False` leaves a pretrained one random, for a caller that has its weights already.
+    """
+    pretrained = is_pretrained(name)
+    backbone = Pretrained(name, image_size, weights) if pretrained else BACKBONES[name](channels)
+    try:
+        with torch.no_grad():
+            features = backbone.eval()(torch.zeros(1, channels, image_size, image_size)).shape[1]
+    except (RuntimeError, AssertionError) as error:
+        raise UapmlError(
+            f"{name} cannot take images of {image_size} px ({error}); change image_size"
+        ) from error
     return backbone.train(), features

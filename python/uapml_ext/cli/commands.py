@@ -62,6 +62,7 @@ def train(
         bool, typer.Option("--resume", help="Carry on the run, with its own settings and data.")
     ] = False,
     device: Device = "auto",
+    graph: Annotated[bool, typer.Option(help="On a GPU, replay the step as a CUDA graph.")] = True,
     quiet: Quiet = False,
     inner_steps: InnerSteps = None,
     assignments: Assignments = None,
@@ -71,11 +72,13 @@ def train(
     given = given_settings({**flags, "inner_steps": inner_steps}, assignments)
     try:
         result = uapml_ext.train(
-            data, out, resume=resume, device=device, progress=not quiet, **given
+            data, out, resume=resume, device=device, graph=graph, progress=not quiet, **given
         )
     except KeyboardInterrupt:
         typer.echo("interrupted; --resume carries on from the latest checkpoint", err=True)
         raise typer.Exit(130) from None
+    if result.rank:
+        return
     best = result.best
     print(f"Saved {result.history[-1].iteration} iterations in {result.folder}")
     if best.val_accuracy is not None:

@@ -40,7 +40,7 @@ def given_settings(flags: Mapping[str, Any], assignments: list[str] | None) -> d
             raise UapmlError(f"--set {assignment} has no value; write --set NAME=VALUE")
         if name in given:
             raise UapmlError(f"{name} is given twice; keep one")
-        if name in ("data", "out", "run", "resume", "device", "progress"):
+        if name in ("data", "out", "run", "resume", "device", "graph", "progress"):
             raise UapmlError(f"{name} is not a setting of a method; see --help")
         try:
             given[name] = json.loads(text)

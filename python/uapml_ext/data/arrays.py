@@ -1,18 +1,21 @@
 """Data sets that are arrays in an .npz file."""
 
+import math
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from uapml_ext.data.folders import open_zip
+from uapml_ext.data.cache import Chunks, held, is_large
+from uapml_ext.data.folders import open_zip, stamp
 from uapml_ext.data.image_set import SPLIT_NAMES, ImageSet, Indices, Pixels
-from uapml_ext.data.images import check_fits, resized
+from uapml_ext.data.images import resized
 from uapml_ext.errors import UapmlError
 
 _REQUIRED, _OPTIONAL = ("images", "labels"), ("class_names", "class_split")
 _CHANNELS = (1, 2, 3, 4)
+_VALUES_AT_ONCE = 2**24
 
 
 class ImageArrays:
@@ -41,15 +44,35 @@ class ImageArrays:
             if not members.keys() >= set(_REQUIRED):
                 raise self._error(f"it holds {sorted(members)}; expected images and labels")
             for key in members.keys() & {*_REQUIRED, *_OPTIONAL}:
-                check_fits(str(self.path), members[key].file_size)
                 try:
                     with archive.open(members[key]) as file:
-                        arrays[key] = np.lib.format.read_array(file, allow_pickle=False)
+                        if is_large(members[key].file_size):
+                            arrays[key] = self._unpack(key, file)
+                        else:
+                            arrays[key] = np.lib.format.read_array(file, allow_pickle=False)
+                except UapmlError:
+                    raise
                 except Exception as error:  # Damaged bytes raise many kinds.
                     raise self._error(
                         f"cannot read {key} ({error}); save it again as plain numbers or text"
                     ) from error
         return arrays
+
+    def _unpack(self, key: str, file: IO[bytes]) -> NDArray[Any]:
+        """A large member, copied to the cache a piece at a time, since a zip cannot be mapped."""
+        npy = np.lib.format
+        short = npy.read_magic(file) == (1, 0)
+        header = npy.read_array_header_1_0 if short else npy.read_array_header_2_0
+        shape, transposed, dtype = header(file)
+        count = math.prod(shape)
+
+        def chunks() -> Chunks:
+            for start in range(0, count, _VALUES_AT_ONCE):
+                size = min(_VALUES_AT_ONCE, count - start)
+                yield np.frombuffer(file.read(size * dtype.itemsize), dtype, size)
+
+        values = held(lambda: [stamp(self.path), key], (count,), dtype, chunks())
+        return values.reshape(shape, order="F" if transposed else "C")
 
     def _channels_last(self, images: NDArray[Any]) -> NDArray[Any]:
         if images.size and images.ndim == 3:
@@ -66,18 +89,29 @@ class ImageArrays:
     def _as_bytes(self, images: NDArray[Any]) -> Pixels:
         if images.dtype.kind not in "buif":
             raise self._error(f"images is {images.dtype}; expected numbers")
-        if images.dtype != np.uint8:
-            low, high = float(images.min()), float(images.max())
-            if low >= 0 and high <= 1:
-                images = np.rint(images * np.float32(255))
-            elif images.dtype == np.uint16 and high > 255:
-                images = np.rint(images / np.float32(257))
-            elif not (low >= 0 and high <= 255 and (images == np.rint(images)).all()):
-                raise self._error(
-                    f"images runs from {low:g} to {high:g}; expected fractions from 0 to 1 or "
-                    "whole numbers from 0 to 255, so undo any normalisation"
-                )
-        return np.ascontiguousarray(images, np.uint8)
+        if images.dtype == np.uint8 and images.flags.c_contiguous:
+            return images
+        low, high = float(images.min()), float(images.max())
+        fractions = images.dtype != np.uint8 and low >= 0 and high <= 1
+        deep = images.dtype == np.uint16 and high > 255
+
+        def chunks() -> Chunks:
+            size = max(_VALUES_AT_ONCE // images[0].size, 1)
+            for start in range(0, len(images), size):
+                chunk = images[start : start + size]
+                if fractions:
+                    yield np.rint(chunk * np.float32(255))
+                elif deep:
+                    yield np.rint(chunk / np.float32(257))
+                elif low >= 0 and high <= 255 and (chunk == np.rint(chunk)).all():
+                    yield chunk
+                else:
+                    raise self._error(
+                        f"images runs from {low:g} to {high:g}; expected fractions from 0 to 1 or "
+                        "whole numbers from 0 to 255, so undo any normalisation"
+                    )
+
+        return held(lambda: [stamp(self.path), "as bytes"], images.shape, np.uint8, chunks())
 
     def _classes(
         self, labels: NDArray[Any], names: NDArray[Any] | None

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
@@ -16,13 +16,28 @@ from uapml_ext.reference.arguments import PADDING
 from uapml_ext.settings import check_known
 
 
-class Batch(NamedTuple):
-    """B tasks as tensors. An example is an image, or whatever was computed from one."""
-
+class _Tasks(NamedTuple):
     support: Tensor  # [B, N, ...]
     labels: Tensor  # [B, N]; -100 marks padding
     query: Tensor  # [B, Q, ...]
     query_labels: Tensor  # [B, Q]
+
+
+class Batch(_Tasks):
+    """B tasks as tensors. An example is an image, or whatever was computed from one."""
+
+    # The tensor that `support` and `query` are views of, if none of its rows is padding.
+    examples: Tensor | None = None
+
+    @classmethod
+    def of(cls, examples: Tensor, labels: Tensor, query_labels: Tensor, *, padded: bool) -> Self:
+        """From all the support sets followed by all the queries: [B * N + B * Q, ...]."""
+        support, query = examples.split_with_sizes([labels.numel(), query_labels.numel()])
+        rest = examples.shape[1:]
+        support, query = support.view(labels.shape + rest), query.view(query_labels.shape + rest)
+        batch = cls(support, labels, query, query_labels)
+        batch.examples = None if padded else examples
+        return batch
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,7 +100,7 @@ class EpisodeSampler:
         self.max_shots = shots if max_shots is None else max_shots
         if self.max_shots < shots:
             raise UapmlError(f"max_shots is {max_shots}; expected at least shots, which is {shots}")
-        self.mixture, self.split = mixture, split
+        self.mixture, self.split, self.seed = mixture, split, seed
         self.ways, self.shots, self.queries = ways, shots, queries
         self._key = derive(seed, SPLITS.index(split))
 
@@ -99,6 +114,11 @@ class EpisodeSampler:
         self._pool = np.concatenate(pools)
         self._pool_size = np.array([len(pool) for pool in pools])
         self._pool_start = self._pool_size.cumsum() - self._pool_size
+
+    def images(self) -> Indices:
+        """The numbers of all the images that an episode may hold, in order."""
+        in_pool = np.isin(np.arange(len(self._class_size)), self._pool)
+        return np.sort(self._by_class[in_pool.repeat(self._class_size)])
 
     def sample(self, indices: Sequence[int]) -> Episodes:
         """The episodes with these indices, such as `range(1000)`."""

@@ -58,8 +58,19 @@ class ImageFiles:
             with opened(files[index], self._openers[files[index]]) as image:
                 return to_pixels(image, size)
 
-        images = gather(str(self.path), read, len(files), size, show)
+        images = gather(str(self.path), read, len(files), size, show, self._identity)
         return ImageSet(self.name, images, np.array(labels), class_names, class_split, self.path)
+
+    def _identity(self) -> object:
+        if not self.path.is_dir():
+            return stamp(self.path)
+        return [stamp(self.path / file) for file in self._layout.files]
+
+
+def stamp(path: Path) -> object:
+    """What changes when a file does, found without reading it."""
+    status = path.stat()
+    return [str(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns]
 
 
 def open_zip(path: Path) -> zipfile.ZipFile:

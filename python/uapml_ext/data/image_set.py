@@ -5,6 +5,7 @@ import json
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Self
 
@@ -69,6 +70,10 @@ class ImageSet:
 
     def fingerprint(self) -> str:
         """A digest of the pixels, labels and class names."""
+        return self._fingerprint
+
+    @cached_property
+    def _fingerprint(self) -> str:
         digest = hashlib.sha256(json.dumps([self.images.shape, self.class_names]).encode())
         digest.update(self.labels.astype("<i8").tobytes())
         digest.update(np.ascontiguousarray(self.images).data)

@@ -1,23 +1,27 @@
 """Turning images as people save them into square arrays of bytes."""
 
+import hashlib
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import IO
 
 import numpy as np
+import PIL
 import torch
 from PIL import Image, ImageOps, UnidentifiedImageError
 
+from uapml_ext.data.cache import Chunks, held
 from uapml_ext.data.image_set import Pixels
 from uapml_ext.errors import UapmlError
 from uapml_ext.progress import bars
 
 # Pillow's other readers are off: some start outside programs.
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM")
-MAX_BYTES = 32 * 2**30
 
 _CHUNK = 64
+# Bounds the decoded images that wait to be stored.
+_CHUNKS_A_THREAD = 8
 _NAMED_FAILURES = 5
 
 
@@ -51,26 +55,61 @@ def to_pixels(image: Image.Image, size: int) -> Pixels:
     return np.atleast_3d(np.asarray(image.resize((size, size), Image.Resampling.LANCZOS)))
 
 
-def gather(name: str, read: Callable[[int], Pixels], count: int, size: int, show: bool) -> Pixels:
-    """Read `count` images in parallel into one array, of one channel if all are grey."""
-    check_fits(name, count * size * size * 3)
-    pixels = np.empty((count, size, size, 3), np.uint8)
+class _Colour(Exception):
+    """A set that was being read as grey is not."""
+
+
+def gather(
+    name: str,
+    read: Callable[[int], Pixels],
+    count: int,
+    size: int,
+    show: bool,
+    identity: Callable[[], object],
+) -> Pixels:
+    """Read `count` images in parallel into one array, of one channel if all are grey.
+
+    `identity` returns a JSON value that changes when the images do, for a set that is cached.
+    """
+
+    def with_channels(channels: int) -> Pixels:
+        chunks = _decoded(name, read, count, (size, size, channels), show)
+        shape = (count, size, size, channels)
+        return held(lambda: [identity(), size, PIL.__version__], shape, np.uint8, chunks)
+
+    try:
+        return with_channels(1)
+    except _Colour:  # Nearly always in the first image.
+        return with_channels(3)
+
+
+def _decoded(
+    name: str, read: Callable[[int], Pixels], count: int, shape: tuple[int, int, int], show: bool
+) -> Chunks:
     failures: dict[int, str] = {}
 
-    def fill(start: int) -> bool:
-        for index in range(start, min(start + _CHUNK, count)):
+    def decode(start: int) -> Pixels:
+        chunk = np.empty((min(_CHUNK, count - start), *shape), np.uint8)
+        for index, place in enumerate(chunk, start):
             try:
-                pixels[index] = read(index)
+                pixels = read(index)
             except UapmlError as error:
                 failures[index] = str(error)
-        chunk = pixels[start : start + _CHUNK]
-        return bool((chunk == chunk[..., :1]).all())
+                continue
+            if pixels.shape[2] > shape[2] and (pixels != pixels[..., :1]).any():
+                raise _Colour
+            place[:] = pixels[..., : shape[2]]
+        return chunk
 
-    starts = range(0, count, _CHUNK)
-    pool = ThreadPoolExecutor(torch.get_num_threads())
+    threads, starts = torch.get_num_threads(), range(0, count, _CHUNK)
+    pool, at_once = ThreadPoolExecutor(threads), threads * _CHUNKS_A_THREAD
     try:
         with bars(show) as progress:
-            grey = list(progress.track(pool.map(fill, starts), len(starts), description="Reading"))
+            task = progress.add_task("Reading", total=count)
+            for first in range(0, len(starts), at_once):
+                for chunk in pool.map(decode, starts[first : first + at_once]):
+                    yield chunk
+                    progress.advance(task, len(chunk))
     finally:
         pool.shutdown(cancel_futures=True)
     if failures:
@@ -79,7 +118,6 @@ def gather(name: str, read: Callable[[int], Pixels], count: int, size: int, show
             f"{name}: cannot read {len(failures)} of {count} images; remove or convert them:\n  "
             + "\n  ".join(named)
         )
-    return pixels[..., :1].copy() if all(grey) else pixels
 
 
 def resized(name: str, pixels: Pixels, size: int, show: bool) -> Pixels:
@@ -87,14 +125,11 @@ def resized(name: str, pixels: Pixels, size: int, show: bool) -> Pixels:
     if pixels.shape[1:] in ((size, size, 1), (size, size, 3)):
         return pixels
     planes = pixels[..., 0] if pixels.shape[3] == 1 else pixels
-    return gather(
-        name, lambda i: to_pixels(Image.fromarray(planes[i]), size), len(pixels), size, show
-    )
 
+    def read(index: int) -> Pixels:
+        return to_pixels(Image.fromarray(planes[index]), size)
 
-def check_fits(name: str, size: int) -> None:
-    if size > MAX_BYTES:
-        raise UapmlError(
-            f"{name} needs {size / 2**30:.0f} GiB of memory, over the limit of "
-            f"{MAX_BYTES // 2**30} GiB; use fewer or smaller images"
-        )
+    def identity() -> object:
+        return [pixels.shape, hashlib.sha256(np.ascontiguousarray(pixels).data).hexdigest()]
+
+    return gather(name, read, len(pixels), size, show, identity)

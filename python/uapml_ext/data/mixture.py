@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 
 from uapml_ext.data.image_set import ImageSet, Indices
+from uapml_ext.data.rows import Rows
 from uapml_ext.errors import UapmlError
-
-_LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 
 
 def distinct_names(names: Sequence[str]) -> tuple[str, ...]:
@@ -37,16 +36,9 @@ class Mixture:
         self.channels = channels or max(data.images.shape[3] for data in sets)
         self.names = distinct_names([data.name for data in sets])
         self.class_names = tuple(name for data in sets for name in data.class_names)
-        self.first_image = np.cumsum([0, *(len(data.images) for data in sets)])
+        self.pixels = Rows([data.images for data in sets], self.channels)
         self.first_class = np.cumsum([0, *(len(data.class_names) for data in sets)])
 
     def images(self, index: Indices, device: torch.device | str = "cpu") -> Tensor:
         """The numbered images as floats from 0 to 1: [*index.shape, channels, H, W]."""
-        pixels = np.empty((*index.shape, *self.size, self.channels), np.uint8)
-        for data, first in zip(self.sets, self.first_image, strict=False):
-            here = (index >= first) & (index < first + len(data.images))
-            chosen = data.images[index[here] - first]
-            if chosen.shape[3] > self.channels:
-                chosen = np.rint(chosen @ _LUMA)[..., None]
-            pixels[here] = chosen
-        return torch.from_numpy(pixels).to(device).movedim(-1, -3) / 255
+        return self.pixels.inputs(index, device)

@@ -39,6 +39,15 @@ class Method(nn.Module, ABC):
         super().__init__()
         self.backbone = backbone
 
+    @property
+    def capturable(self) -> bool:
+        """Whether a GPU may record `forward` once and replay it on other batches of that shape.
+
+        State kept in Python, such as the task memory's count, rules that out. A method that reads
+        a tensor's values on the host must override this with False.
+        """
+        return not any(name.endswith("_extra_state") for name in self.state_dict())
+
     @abstractmethod
     def forward(self, batch: Batch) -> Outcome:
         """Meta-training: adapt to a batch of tasks of images, and score their queries."""
@@ -52,6 +61,12 @@ class Method(nn.Module, ABC):
 
     def embed_batch(self, batch: Batch) -> Batch:
         """The batch with its images embedded in one call. Padding is left out, and gets zeros."""
+        if batch.examples is not None:
+            # Nothing to leave out, so no copy, and no count for the host to wait for.
+            embedded = self.embed(batch.examples)
+            if embedded is batch.examples:
+                return batch
+            return Batch.of(embedded, batch.labels, batch.query_labels, padded=False)
         real = torch.cat([batch.labels, batch.query_labels], 1) != PADDING
         embedded = self.embed(torch.cat([batch.support, batch.query], 1)[real])
         examples = embedded.new_zeros(*real.shape, *embedded.shape[1:]).index_put((real,), embedded)

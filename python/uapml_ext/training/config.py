@@ -4,12 +4,18 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Self
 
-from uapml_ext.backbones import BACKBONES, build_backbone
+from uapml_ext.backbones import Frozen, build_backbone, is_pretrained
+from uapml_ext.backbones.pretrained import default_size, portable
 from uapml_ext.data import ImageSet, Mixture, Source, load_sets
 from uapml_ext.errors import UapmlError
 from uapml_ext.methods import Method, method_named
 from uapml_ext.settings import Settings, check_known
 from uapml_ext.training.options import TrainSettings
+
+# The rates that suit a fresh network would undo the pretraining in a few steps.
+_FINE_TUNING_SHARE = 0.01
+# A run stores what None came to mean for these.
+_FILLED_IN = ("image_size", "freeze", "backbone_rate")
 
 
 def resolve(given: Mapping[str, Any]) -> tuple[TrainSettings, Settings]:
@@ -19,9 +25,14 @@ def resolve(given: Mapping[str, Any]) -> tuple[TrainSettings, Settings]:
     check_known("setting", given, [*TrainSettings.specs(), *method.settings_type.specs()])
     check_known(f"{named.method} recipe", [named.recipe], method.recipes)
     values = {**method.recipes[named.recipe], **given}
-    settings = TrainSettings.among(values)
-    check_known("backbone", [settings.backbone], BACKBONES)
-    return settings, method.settings_type.among(values)
+    settings, method_settings = TrainSettings.among(values), method.settings_type.among(values)
+    backbone = portable(settings.backbone)
+    unset: dict[str, Any] = {"freeze": False, "backbone_rate": 1.0}
+    if is_pretrained(backbone):
+        size = default_size(backbone)
+        unset = {"freeze": True, "backbone_rate": _FINE_TUNING_SHARE, "image_size": size}
+    filled = {name: value for name, value in unset.items() if getattr(settings, name) is None}
+    return replace(settings, backbone=backbone, **filled), method_settings
 
 
 @dataclass(frozen=True)
@@ -41,7 +52,7 @@ class DataRecord:
 
 @dataclass(frozen=True)
 class RunConfig:
-    settings: TrainSettings  # with image_size filled in
+    settings: TrainSettings  # with every default filled in
     method_settings: Settings
     channels: int
     data: tuple[DataRecord, ...]
@@ -56,11 +67,15 @@ class RunConfig:
             tuple(DataRecord(**record) for record in saved["data"]),
         )
 
-    def build(self) -> Method:
-        """The run's model, with fresh weights."""
+    def build(self, weights: bool = True) -> Method:
+        """The run's model, untrained. Without `weights`, a pretrained backbone is random too."""
         settings = self.settings
         assert settings.image_size is not None
-        backbone, features = build_backbone(settings.backbone, self.channels, settings.image_size)
+        backbone, features = build_backbone(
+            settings.backbone, self.channels, settings.image_size, weights=weights
+        )
+        if settings.freeze:
+            backbone = Frozen(backbone, features)
         method = method_named(settings.method)
         return method(backbone, features, settings.ways, self.method_settings)
 
@@ -74,10 +89,12 @@ class RunConfig:
         """Refuse any given setting that is not the run's."""
         saved = asdict(self.settings) | asdict(self.method_settings)
         check_known("setting", given, saved)
+        if isinstance(backbone := given.get("backbone"), str):
+            given = {**given, "backbone": portable(backbone)}
         differences = [
             f"{name} is {value!r} but the run has {saved[name]!r}"
             for name, value in given.items()
-            if value != saved[name] and (name, value) != ("image_size", None)
+            if value != saved[name] and not (value is None and name in _FILLED_IN)
         ]
         if differences:
             raise UapmlError(
@@ -122,3 +139,16 @@ class RunConfig:
         if data.class_split is None:
             matches += [r for r in self.data if r.split.keys() == names or r.name == data.name]
         return matches[0].split if matches else None
+
+
+def configure(
+    data: Source | Sequence[Source], given: Mapping[str, Any], progress: bool
+) -> tuple[RunConfig, Mixture]:
+    """A new run, and its data."""
+    settings, method_settings = resolve(given)
+    sets = load_sets(data, settings.image_size, progress=progress)
+    least = settings.min_held_out
+    mixture = Mixture([one.with_split(settings.seed, min_held_out=least) for one in sets])
+    settings = replace(settings, image_size=mixture.size[0])
+    records = tuple(DataRecord.of(one) for one in mixture.sets)
+    return RunConfig(settings, method_settings, mixture.channels, records), mixture

@@ -8,6 +8,7 @@ from typing import Any
 from uapml_ext.data import EpisodeSampler, Source
 from uapml_ext.errors import UapmlError
 from uapml_ext.progress import bars
+from uapml_ext.training.features import cached_features
 from uapml_ext.training.options import EvalSettings
 from uapml_ext.training.run import Run
 from uapml_ext.training.runtime import pick_device
@@ -57,8 +58,16 @@ def evaluate(
     shape["max_shots"] = settings.max_shots or own_most or shape["shots"]
     sampler = EpisodeSampler(mixture, settings.split, seed=settings.seed, **shape)
     with bars(progress) as shown:
+        # Of other data, only the images that the episodes use are embedded.
+        cached = config.settings.caches_features and not data
         accuracies = episode_accuracies(
-            model, sampler, settings.episodes, seed=settings.seed, device=where, progress=shown
+            model,
+            sampler,
+            settings.episodes,
+            seed=settings.seed,
+            device=where,
+            progress=shown,
+            rows=cached_features(model.backbone, mixture, where, shown) if cached else None,
         )
     return Evaluation(
         **asdict(Score.of(accuracies)),

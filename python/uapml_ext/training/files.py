@@ -1,7 +1,6 @@
 """Files that are written whole or not at all, and carry a format version."""
 
 import json
-import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -10,24 +9,15 @@ import safetensors.torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from uapml_ext.atomic import replacing
 from uapml_ext.errors import UapmlError
 
 FORMAT = 1
 
 
 def write_atomically(path: Path, content: bytes) -> None:
-    """Replace `path`, so that a crash or a full disk leaves the old file or the new one."""
-    partial = path.with_name(f".{path.name}.partial")
-    try:
-        with partial.open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, str(path)) from error
-    finally:
-        partial.unlink(missing_ok=True)
+    with replacing(path) as file:
+        file.write(content)
 
 
 def write_json(path: Path, content: Mapping[str, Any]) -> None:
@@ -38,10 +28,15 @@ def read_json(path: Path) -> dict[str, Any]:
     return _parse(path, path.read_bytes())
 
 
+def packed(tensors: Mapping[str, Tensor], notes: Mapping[str, Any] | None = None) -> bytes:
+    """The content of a safetensors file."""
+    on_host = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+    metadata = {"uapml": json.dumps({"format": FORMAT, **(notes or {})})}
+    return safetensors.torch.save(on_host, metadata)
+
+
 def write_tensors(path: Path, tensors: Mapping[str, Tensor], notes: Mapping[str, Any]) -> None:
-    packed = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
-    metadata = {"uapml": json.dumps({"format": FORMAT, **notes})}
-    write_atomically(path, safetensors.torch.save(packed, metadata))
+    write_atomically(path, packed(tensors, notes))
 
 
 def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:

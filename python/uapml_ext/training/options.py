@@ -12,7 +12,15 @@ _LARGEST_SEED = 2**63 - 1
 class TrainSettings(Settings):
     method: str = setting("uapml", "The few-shot method; `uapml info` lists them.")
     recipe: str = setting("default", "The method's set of defaults: default or paper.")
-    backbone: str = setting("conv4", "The network that embeds images.")
+    backbone: str = setting(
+        "conv4", "The network that embeds images: one of `uapml info`, or a pretrained timm model."
+    )
+    freeze: bool | None = setting(
+        None, "Keep the backbone's weights as they are; by default, if pretrained.", before=False
+    )
+    backbone_rate: float | None = setting(
+        None, "The backbone's share of lr; by default 1, or 0.01 if pretrained.", least=0, before=1
+    )
     ways: int = setting(5, "Classes in a task.", least=2)
     shots: int = setting(1, "Support images for each class.", least=1)
     max_shots: int | None = setting(
@@ -26,7 +34,16 @@ class TrainSettings(Settings):
         "cosine", "The outer rate's course: a short warm-up and cosine decay, or constant."
     )
     image_size: int | None = setting(
-        None, "Side of the square images; by default the data's own, or 84 above 128 px.", least=1
+        None,
+        "Side of the square images; by default a pretrained backbone's, else the data's own, or "
+        "84 above 128 px.",
+        least=1,
+    )
+    augment: Literal["none", "drawings", "photos"] = setting(
+        "none", "Random changes to training images; photos are also mirrored and recoloured."
+    )
+    precision: Literal["auto", "float32", "bfloat16"] = setting(
+        "auto", "Of the backbone in training; auto is bfloat16 on a GPU that has it."
     )
     min_held_out: int = setting(
         0, "Move training classes until each set has this many for val, and for test.", least=0
@@ -36,6 +53,11 @@ class TrainSettings(Settings):
     seed: int = setting(
         0, "Seed of the weights, episodes, noise and class split.", least=0, most=_LARGEST_SEED
     )
+
+    @property
+    def caches_features(self) -> bool:
+        """Whether an image's features are the same throughout training."""
+        return bool(self.freeze) and self.augment == "none"
 
 
 @dataclass(frozen=True, kw_only=True)

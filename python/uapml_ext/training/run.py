@@ -10,12 +10,12 @@ from typing import Any
 
 import torch
 from filelock import FileLock, Timeout
-from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from uapml_ext.errors import UapmlError
 from uapml_ext.methods import Method
 from uapml_ext.training import files
+from uapml_ext.training.checkpoint import frozen_state, load_state, state_of
 from uapml_ext.training.config import RunConfig
 from uapml_ext.training.runtime import pick_device, seeded
 
@@ -66,9 +66,13 @@ class Run:
                 f"{self.folder} has no {checkpoint} checkpoint; resume its training to get one"
             )
         with seeded(device, 0):  # Leaves the caller's random state as it was.
-            model = config.build()
-        history = self._read(checkpoint, model)[1]
+            model = config.build(weights=False)
+        history = self._load(checkpoint, model)
         return model.to(device).eval(), history[-1].iteration
+
+    def started(self) -> bool:
+        """Whether there is a checkpoint to carry on from."""
+        return self._path("latest").exists()
 
     def check_unused(self) -> None:
         if self._config_path.exists():
@@ -98,37 +102,34 @@ class Run:
         self.check_unused()
         files.write_json(self._config_path, asdict(config))
 
-    def save(self, model: nn.Module, optimizer: Optimizer, history: Sequence[Metrics]) -> None:
+    def save(self, model: Method, optimizer: Optimizer, history: Sequence[Metrics]) -> None:
         notes = {"history": [asdict(line) for line in history]}
-        tensors = {f"model.{name}": value for name, value in model.state_dict().items()}
-        # The latest goes second: after a crash between the two, resuming writes the best again.
+        # Writing a frozen backbone would take longer than the stretch, so it is written once.
+        if len(history) == 1 and (frozen := frozen_state(model)):
+            files.write_tensors(self._path("backbone"), frozen, {})
+        # The latest goes last: after a crash before it, resuming writes the others again.
         if best_of(history) is history[-1]:
-            files.write_tensors(self._path("best"), tensors, notes)
-        for name, parameter in model.named_parameters():
-            state = optimizer.state.get(parameter, {})
-            tensors |= {f"optimizer.{name}.{key}": value for key, value in state.items()}
-        files.write_tensors(self._path("latest"), tensors, notes)
+            files.write_tensors(self._path("best"), state_of(model), notes)
+        files.write_tensors(self._path("latest"), state_of(model, optimizer), notes)
         self._write_metrics(history)
 
-    def restore(self, model: nn.Module, optimizer: Optimizer) -> list[Metrics]:
+    def restore(self, model: Method, optimizer: Optimizer) -> list[Metrics]:
         """Load the latest checkpoint, if there is one, and return the history up to it."""
-        if not self._path("latest").exists():
+        if not self.started():
             return []
-        tensors, history = self._read("latest", model)
-        for name, parameter in model.named_parameters():
-            for key, value in _under(f"optimizer.{name}.", tensors).items():
-                # Moments take their parameter's device and memory layout, as fresh ones do.
-                moment = key != "step"
-                state = torch.empty_like(parameter).copy_(value) if moment else value.clone()
-                optimizer.state[parameter][key] = state
+        history = self._load("latest", model, optimizer)
         self._write_metrics(history)
         return history
 
-    def _read(self, checkpoint: str, model: nn.Module) -> tuple[dict[str, Tensor], list[Metrics]]:
+    def _load(
+        self, checkpoint: str, model: Method, optimizer: Optimizer | None = None
+    ) -> list[Metrics]:
         tensors, notes = files.read_tensors(self._path(checkpoint))
+        if frozen_state(model):
+            tensors |= files.read_tensors(self._path("backbone"))[0]
         try:
-            model.load_state_dict(_under("model.", tensors))
-            return tensors, [Metrics(**line) for line in notes["history"]]
+            load_state(tensors, model, optimizer)
+            return [Metrics(**line) for line in notes["history"]]
         except (RuntimeError, KeyError, TypeError) as error:
             raise files.damaged(self._path(checkpoint), "it does not match run.json") from error
 
@@ -138,7 +139,3 @@ class Run:
 
     def _path(self, checkpoint: str) -> Path:
         return self.folder / f"{checkpoint}.safetensors"
-
-
-def _under(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    return {k.removeprefix(prefix): value for k, value in tensors.items() if k.startswith(prefix)}

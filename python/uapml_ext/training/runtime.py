@@ -9,10 +9,12 @@ from uapml_ext.data.draws import derive
 from uapml_ext.errors import UapmlError
 
 
-def pick_device(name: str) -> torch.device:
-    """The named device, given that it works. "auto" is a CUDA GPU if there is one."""
+def pick_device(name: str, gpu: int | None = None) -> torch.device:
+    """The named device, given that it works. "auto" is CUDA if present; "cuda" is number `gpu`."""
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
+    if name == "cuda" and gpu is not None:
+        name = f"cuda:{gpu}"
     try:
         probe = torch.zeros((), device=name)
         probe.item()

@@ -1,6 +1,7 @@
 """A model's accuracy on episodes, with each image embedded once."""
 
 import math
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Self
 
@@ -10,14 +11,16 @@ from numpy.typing import NDArray
 from rich.progress import Progress
 from torch import Tensor
 
-from uapml_ext.data import EpisodeSampler, Mixture
+from uapml_ext.data import EpisodeSampler
 from uapml_ext.data.image_set import Indices
+from uapml_ext.data.rows import Rows
 from uapml_ext.errors import DivergedError
 from uapml_ext.methods import Method
 from uapml_ext.training.runtime import seeded
 
-# These bound the working memory: Conv4's first block makes 64 floats of each pixel.
-_PIXELS_AT_ONCE = 2**16
+# These bound the working memory. A GPU has more of it, and needs larger batches to be busy.
+_PIXELS_AT_ONCE = 2**19
+_GPU_FACTOR = 8
 _VALUES_AT_ONCE = 2**22
 _DRAWS_AT_ONCE = 1024
 
@@ -50,13 +53,18 @@ def episode_accuracies(
     seed: int,
     device: torch.device,
     progress: Progress,
+    rows: Rows | None = None,
 ) -> NDArray[np.float64]:
-    """The accuracy on each of the sampler's first episodes, for a model in evaluation mode."""
-    used = np.zeros(sampler.mixture.first_image[-1], bool)
+    """The accuracy on each of the sampler's first episodes, for a model in evaluation mode.
+
+    `rows` may give a frozen backbone's features, to use in place of the mixture's pixels.
+    """
+    rows = rows or sampler.mixture.pixels
+    used = np.zeros(rows.first[-1], bool)
     for indices in _chunks(episodes, _DRAWS_AT_ONCE):
         drawn = sampler.sample(indices)
         used[drawn.support] = used[drawn.query] = True
-    table = embed_images(model, sampler.mixture, np.flatnonzero(used), device, progress)
+    table = torch.cat(list(embedded(model.embed, rows, np.flatnonzero(used), device, progress)))
     row = used.cumsum() - 1
 
     def fetch(index: Indices) -> Tensor:
@@ -75,17 +83,21 @@ def episode_accuracies(
     return accuracies
 
 
-def embed_images(
-    model: Method, mixture: Mixture, index: Indices, device: torch.device, progress: Progress
-) -> Tensor:
-    """`model.embed` of the numbered images, a bounded number at a time."""
+@torch.no_grad()
+def embedded(
+    embed: Callable[[Tensor], Tensor],
+    rows: Rows,
+    index: Indices,
+    device: torch.device,
+    progress: Progress,
+) -> Iterator[Tensor]:
+    """`embed` of the numbered rows, a bounded number at a time."""
     task = progress.add_task("Embedding", total=len(index))
-    parts = []
-    for rows in _chunks(len(index), _PIXELS_AT_ONCE // math.prod(mixture.size)):
-        parts.append(model.embed(mixture.images(index[rows], device)))
-        progress.advance(task, len(rows))
+    pixels = _PIXELS_AT_ONCE * (1 if device.type == "cpu" else _GPU_FACTOR)
+    for chunk in _chunks(len(index), pixels // math.prod(rows.shape[:2])):
+        yield embed(rows.inputs(index[chunk.start : chunk.stop], device))
+        progress.advance(task, len(chunk))
     progress.remove_task(task)
-    return torch.cat(parts)
 
 
 def _chunks(count: int, size: int) -> list[range]:

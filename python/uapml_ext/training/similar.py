@@ -15,7 +15,7 @@ from uapml_ext.settings import check_known
 from uapml_ext.training.options import SimilarSettings
 from uapml_ext.training.run import Run
 from uapml_ext.training.runtime import pick_device, seeded
-from uapml_ext.training.scoring import embed_images
+from uapml_ext.training.scoring import embedded
 
 
 @dataclass(frozen=True)
@@ -60,8 +60,8 @@ def similar_tasks(
     if len(present) < 2:
         raise UapmlError(f"{data.path or data.name} has one class; a task needs at least two")
     with bars(progress) as shown, seeded(where, 0):
-        mixture = Mixture([data], config.channels)
-        support = embed_images(model, mixture, np.arange(len(labels)), where, shown)
+        pixels, index = Mixture([data], config.channels).pixels, np.arange(len(labels))
+        support = torch.cat(list(embedded(model.embed, pixels, index, where, shown)))
         targets = torch.from_numpy(labels).to(where)
         found = model.similar(support[None], targets[None], len(present), settings.top)
 
