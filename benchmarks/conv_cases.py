@@ -59,8 +59,9 @@ def _contest(count: int, channels: int, size: int, training: bool, device: torch
         return features, *torch.autograd.grad(features, list(network.parameters()), given[1])
 
     contenders = {name: partial(call, network) for name, network in networks.items()}
-    # Rounding moves a few of the pooling's winners, and on a GPU cuDNN uses TF32.
-    return Contest(inputs, dict(contenders), tolerance=2e-2 if device.type == "cpu" else 0.2)
+    # Rounding flips a few ReLUs and pooling winners, each worth up to 1% of a gradient. On a GPU,
+    # cuDNN's TF32 flips more.
+    return Contest(inputs, dict(contenders), tolerance=5e-2 if device.type == "cpu" else 0.2)
 
 
 _SIZES = [

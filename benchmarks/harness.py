@@ -58,6 +58,7 @@ class Result:
 
 def measure(case: Case, device: torch.device, seconds: float, compiled: bool) -> Result:
     torch.compiler.reset()
+    torch.manual_seed(0)
     contest = case.build(device)
     contenders = {k: f for k, f in contest.contenders.items() if compiled or "compiled" not in k}
     inputs = contest.inputs()

@@ -17,11 +17,13 @@ from rich.table import Table
 import conv_cases
 import inner_cases
 import prompt_cases
+import run_cases
 import search_cases
 from harness import OURS, Result, matmul_gflops, measure
 from uapml_ext.ops import backend_info
 
 CASES = [*inner_cases.CASES, *prompt_cases.CASES, *search_cases.CASES, *conv_cases.CASES]
+CASES += run_cases.CASES
 PEERS = ("higher", "torchopt", "faiss")
 
 

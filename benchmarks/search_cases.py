@@ -60,8 +60,8 @@ def _task_contest(merge: str, sizes: tuple[int, ...], device: torch.device) -> C
     def ours(x: Inputs) -> Sequence[Tensor]:
         support, prompt, weight, bias = x.values()
         return task_search(
-            support, prompt, memory, prompt_weight=prompt_weight, head_weight=weight, head_bias=bias,
-            merge=merge,
+            support, prompt, memory, prompt_weight=prompt_weight, head_weight=weight,
+            head_bias=bias, merge=merge,
         )[:1]  # fmt: skip
 
     def theirs(cosines: Callable[..., Tensor], x: Inputs) -> Sequence[Tensor]:

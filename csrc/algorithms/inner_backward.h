@@ -276,8 +276,8 @@ class Algorithm<InnerBackward<T>> : public InnerTasks<T> {
       const auto s_bar = at.load(prompt_bar_[slot]);
       SampleAdjoint<decltype(at.all(T(0)))> bar{};
       if (p.sampled) {
-        bar = sample_adjoint(at, p.posterior, p.prior, at.load(p.noise[task]), s_bar,
-                             p.out_bar.kl ? p.out_bar.kl[task] : T(0));
+        bar = sample_adjoint(at, p.posterior, p.prior)(at.load(p.noise[task]), s_bar,
+                                                       p.out_bar.kl ? p.out_bar.kl[task] : T(0));
       }
       bar.rho += rates.rho_adjoint(at, at.load(rate_bar_[slot]));
       if (p.prompt_bar) at.store(p.prompt_bar[task], s_bar);
@@ -285,10 +285,7 @@ class Algorithm<InnerBackward<T>> : public InnerTasks<T> {
       if (p.mu_bar) at.store(p.mu_bar[task], bar.mu);
       if (p.rho_bar) at.store(p.rho_bar[task], bar.rho);
     });
-    if (!p.prompt_lr_bar) return;
-    rates.lr_adjoint(
-        team, count, [&](int slot, auto at) { return at.load(rate_bar_[slot]); },
-        p.prompt_lr_bar.from(first));
+    if (p.prompt_lr_bar) rates.lr_adjoint(team, count, rate_bar_, p.prompt_lr_bar.from(first));
   }
 
   const InnerBackward<T>& p;

@@ -19,6 +19,7 @@ class Algorithm<InnerForward<T>> : public InnerTasks<T> {
         p(problem),
         prompt_(arena.matrix<T>(group, P)),
         gs_(arena.matrix<T>(group, P)),
+        spare_(arena.matrix<T>(2, P)),
         u_(arena.matrix<T>(group, H)),
         gu_(arena.matrix<T>(group, H)),
         weight_(arena.matrix<T>(Index(group) * C, H)),
@@ -54,7 +55,8 @@ class Algorithm<InnerForward<T>> : public InnerTasks<T> {
   UAPML_KERNEL void start_prompts(Team& team, int first, int count) const {
     rates.prepare(team);
     if (p.sampled) {
-      sample(team, p.posterior, p.prior, count, p.noise.from(first), prompt_, p.out.kl + first);
+      sample(team, p.posterior, p.prior, count, p.noise.from(first), prompt_, p.out.kl + first,
+             spare_);
     } else {
       copy(team, count, P, prompt_, p.prompt.from(first));
       fill(team, 1, count, Matrix<T>{p.out.kl + first, 0}, T(0));
@@ -196,7 +198,8 @@ class Algorithm<InnerForward<T>> : public InnerTasks<T> {
   }
 
   const InnerForward<T>& p;
-  const Matrix<T> prompt_, gs_, u_, gu_, weight_, bias_, error_, slope_, moment_, slope_moment_;
+  const Matrix<T> prompt_, gs_, spare_, u_, gu_, weight_, bias_, error_, slope_, moment_,
+      slope_moment_;
 };
 
 }  // namespace uapml::UAPML_TARGET

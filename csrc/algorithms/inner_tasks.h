@@ -17,8 +17,10 @@ class InnerTasks {
     const double projection = double(p.posterior.size) * p.features;
     const double step = 3 * head * p.examples + 2 * projection;
     // Tasks in a group share each read of prompt_weight, which matters while their heads are small.
-    const bool grouped = Index(p.ways) * p.examples < 4 * Index(p.posterior.size);
-    return {p.tasks, grouped ? 4 : 1, (p.steps + 0.5) * step + head * p.queries, 8 * (p.steps + 1)};
+    const bool grouped = Index(p.ways) * p.examples < 16 * Index(p.posterior.size);
+    // With few classes, passing features between cores costs more than a second core saves.
+    const int barriers = p.ways < 16 ? kUnshared : 8 * (p.steps + 1);
+    return {p.tasks, grouped ? 6 : 1, (p.steps + 0.5) * step + head * p.queries, barriers};
   }
 
  protected:

@@ -23,21 +23,27 @@ UAPML_KERNEL V sigmoid(V x) {
 // Below this rho, log(sigma) is rho itself, and sigma may underflow.
 constexpr int kTail = -40;
 
-// Writes mu + sigma * noise to each row of `prompt`, and log q - log p at it to `kl`.
+// Writes mu + sigma * noise to each row of `prompt`, and log q - log p at it to `kl`. It needs two
+// `spare` rows.
 template <class Team, class T>
 UAPML_KERNEL void sample(Team& team, const Posterior<T>& q, const Prior<T>& prior, int rows,
-                         Matrix<const T> noise, Matrix<T> prompt, T* kl) {
+                         Matrix<const T> noise, Matrix<T> prompt, T* kl, Matrix<T> spare) {
+  T *const sigma = spare[0], *const log_sigma = spare[1];
+  team.columns(q.size, [&](auto at) {
+    const auto rho = at.load(q.rho), value = softplus(rho);
+    at.store(sigma, value);
+    at.store(log_sigma, rho < T(kTail) ? rho : logarithm(value));
+  });
   team.row_sums(
       rows, q.size,
       [&](int i, auto at) {
-        const auto rho = at.load(q.rho), sigma = softplus(rho), e = at.load(noise[i]);
-        const auto s = at.load(q.mu) + sigma * e;
+        const auto e = at.load(noise[i]), s = at.load(q.mu) + at.load(sigma) * e;
         at.store(prompt[i], s);
         const auto first = prior.offset[0] - prior.precision[0] * s * s / 2;
         const auto second = prior.offset[1] - prior.precision[1] * s * s / 2;
         const auto log_p = (first < second ? second : first) +
                            softplus(first < second ? first - second : second - first);
-        return -(rho < T(kTail) ? rho : logarithm(sigma)) - e * e / 2 - log_p;
+        return -at.load(log_sigma) - e * e / 2 - log_p;
       },
       [&](int i, T sum) { kl[i] = sum; });
 }
@@ -47,16 +53,21 @@ struct SampleAdjoint {
   V mu, rho, noise;
 };
 
-template <class T, class At, class V>
-UAPML_KERNEL SampleAdjoint<V> sample_adjoint(At at, const Posterior<T>& q, const Prior<T>& prior,
-                                             V e, V s_bar, T kl_bar) {
-  const V rho = at.load(q.rho), sigma = softplus(rho), slope = sigmoid(rho);
-  const V s = at.load(q.mu) + sigma * e;
-  const V odds =
-      (prior.offset[0] - prior.offset[1]) - (prior.precision[0] - prior.precision[1]) * s * s / 2;
-  s_bar += kl_bar * s * (sigmoid(odds) * prior.precision[0] + sigmoid(-odds) * prior.precision[1]);
+// For some columns, a function from one task's noise, s_bar and kl_bar to its SampleAdjoint.
+template <class T, class At>
+UAPML_KERNEL auto sample_adjoint(At at, const Posterior<T>& q, Prior<T> prior) {
+  using V = decltype(at.load(q.rho));
+  const V mu = at.load(q.mu), rho = at.load(q.rho), sigma = softplus(rho), slope = sigmoid(rho);
   const V log_slope = rho < T(kTail) ? at.all(T(1)) : slope / sigma;
-  return {s_bar, s_bar * e * slope - kl_bar * log_slope, s_bar * sigma - kl_bar * e};
+  return [=](V e, V s_bar, T kl_bar) {
+    const V s = mu + sigma * e;
+    const T gap = prior.precision[0] - prior.precision[1];
+    const V first_share = sigmoid((prior.offset[0] - prior.offset[1]) - gap * s * s / 2);
+    s_bar +=
+        kl_bar * s * (first_share * prior.precision[0] + (1 - first_share) * prior.precision[1]);
+    return SampleAdjoint<V>{s_bar, s_bar * e * slope - kl_bar * log_slope,
+                            s_bar * sigma - kl_bar * e};
+  };
 }
 
 // The prompt's rate in each dimension: lr times a factor that is 1, Eq. 9's or Eq. 10's.
@@ -106,13 +117,13 @@ class Rates {
     return rate_bar * lr(at) * sigmoid(at.load(q_.rho));
   }
 
-  // Writes lr's gradient for each row, from `rate_bar(row, at)`.
-  template <class Team, class F>
-  UAPML_KERNEL void lr_adjoint(Team& team, int rows, F rate_bar, Matrix<T> lr_bar) const {
+  // Writes lr's gradient for each row of the rates' gradient.
+  template <class Team>
+  UAPML_KERNEL void lr_adjoint(Team& team, int rows, Matrix<T> rate_bar, Matrix<T> lr_bar) const {
     team.row_sums(
         rows, q_.size,
         [&](int i, auto at) {
-          const auto term = rate_bar(i, at) * at.load(factor_);
+          const auto term = at.load(rate_bar[i]) * at.load(factor_);
           if (rate_.lr.per_dimension) at.store(lr_bar[i], term);
           return term;
         },

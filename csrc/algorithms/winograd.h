@@ -77,10 +77,10 @@ class Algorithm<Winograd<T>> {
   static Work work(const Winograd<T>& p) {
     const double tile = 16.0 * p.inputs * p.outputs;
     if (p.stage == Stage::convolve) {
-      return {int(ceil_div<Index>(p.tiles(), kChunk)), 1, tile * kChunk, kUnshared};
+      return {chunks(p), 1, tile * kChunk, kUnshared};
     }
     if (p.stage == Stage::correlate) return {p.slabs, 1, tile * p.tiles() / p.slabs, kUnshared};
-    return {1, 1, tile, kUnshared};
+    return {1, 1, 16 * tile, 2};
   }
 
   UAPML_INLINE Algorithm(const Winograd<T>& problem, int, Arena& arena)
@@ -107,6 +107,10 @@ class Algorithm<Winograd<T>> {
  private:
   // Tiles taken at a time. Their transforms fit in L2 beside those of a 64 x 64 filter.
   static constexpr int kChunk = 36;
+
+  UAPML_INLINE static int chunks(const Winograd<T>& p) {
+    return int(ceil_div<Index>(p.tiles(), kChunk));
+  }
 
   UAPML_INLINE static Index scratch_rows(const Winograd<T>& p) {
     if (p.stage == Stage::convolve) return 17 * kPlane;
@@ -166,21 +170,21 @@ class Algorithm<Winograd<T>> {
                                : planes_[tap * p.inputs + row]);
       };
       in_two_dimensions<3>(OfFilter{}, load, [&](int i, int j, auto value) {
-        at.store(p.transformed[Index(4 * i + j) * p.inputs + row], value);
+        at.store(p.transformed[p.filter_row(4 * i + j) + row], value);
       });
     });
   }
 
   template <class Team>
   UAPML_KERNEL void convolve(Team& team, int item) const {
-    const Index first = Index(item) * kChunk;
-    const int count = int(least<Index>(kChunk, p.tiles() - first));
+    const Index size = ceil_div<Index>(p.tiles(), chunks(p)), first = item * size;
+    const int count = int(least(size, p.tiles() - first));
     fill(team, 1, widest_, outside_, T(0));
     transform_tiles<4>(team, OfPatch{}, p.x, p.inputs, first, count, plane(1));
     // Each product overwrites the plane that the one before has used.
     for (int i = 0; i < 16; ++i) {
       team.product(count, p.outputs, p.inputs, plane(i), plane(i + 1),
-                   p.transformed.from(Index(i) * p.inputs), {});
+                   p.transformed.from(p.filter_row(i)), {});
     }
     for (int tile = 0; tile < count; ++tile) {
       const Window<2, T> window(p.grid, p.y, first + tile, outside_[1]);

@@ -19,10 +19,12 @@
 #define UAPML_CONV_NORM_POOL(X) X(ConvNormPool)
 #define UAPML_WINOGRAD(X) X(Winograd)
 
-#define UAPML_PROBLEMS(X)                                                               \
-  UAPML_INNER_FORWARD(X)                                                                \
-  UAPML_INNER_BACKWARD(X) UAPML_PROMPT_OPS(X) UAPML_SUM_TASKS(X) UAPML_COSINE_SEARCH(X) \
-      UAPML_TASK_SEARCH(X) UAPML_NORM_POOL(X) UAPML_CONV_NORM_POOL(X)
+#define UAPML_PROBLEMS(X) \
+  UAPML_INNER_FORWARD(X)  \
+  UAPML_INNER_BACKWARD(X) \
+  UAPML_PROMPT_OPS(X)     \
+  UAPML_SUM_TASKS(X)      \
+  UAPML_COSINE_SEARCH(X) UAPML_TASK_SEARCH(X) UAPML_NORM_POOL(X) UAPML_CONV_NORM_POOL(X)
 #define UAPML_CPU_PROBLEMS(X) UAPML_PROBLEMS(X) UAPML_WINOGRAD(X)
 
 namespace uapml {

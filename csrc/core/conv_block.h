@@ -84,6 +84,10 @@ struct Winograd {
   Matrix<T> y, weight_bar;
   Matrix<T> transformed;  // 16 matrices: the filter's transform, or its gradient for each slab
 
+  // The first row of one of the filter's matrices. An odd spacing keeps them in different cache
+  // sets.
+  UAPML_INLINE Index filter_row(int matrix) const { return Index(matrix) * (inputs | 1); }
+
   UAPML_INLINE Index tiles() const {
     return Index(grid.images) * ceil_div(grid.height, 2) * ceil_div(grid.width, 2);
   }

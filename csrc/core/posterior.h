@@ -5,6 +5,9 @@
 
 namespace uapml {
 
+// The tasks in one item of the problems below.
+constexpr int kPromptRows = 64;
+
 enum class Modulation { none, soft, hard };
 
 // One number, or one for each dimension, given by value or in a tensor.
@@ -52,8 +55,7 @@ struct SampleForward : Sample<T> {
   T* kl;
 };
 
-// Here and in every backward problem, a gradient has a row for each task. SumTasks adds up the
-// rows of a parameter that tasks share.
+// The gradient of a parameter that tasks share has a row for each item, which SumTasks adds up.
 template <class T>
 struct SampleBackward : Sample<T> {
   Matrix<const T> prompt_bar;

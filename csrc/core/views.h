@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
 // What core/ defines is compiled into every back end. It is always inlined, so that the linker
 // never has an AVX2 copy to hand to the baseline.
@@ -45,7 +46,10 @@ struct Matrix {
   UAPML_INLINE Matrix from(Index row) const { return {data + row * stride, stride}; }
   UAPML_INLINE Matrix every(Index rows) const { return {data, stride * rows}; }
   UAPML_INLINE explicit operator bool() const { return data != nullptr; }
-  UAPML_INLINE operator Matrix<const T>() const { return {data, stride}; }
+  template <class U, class = std::enable_if_t<std::is_same_v<U, const T>>>
+  UAPML_INLINE operator Matrix<U>() const {
+    return {data, stride};
+  }
 };
 
 // A factor or the starting value of a product, with any strides. The default stands for zeros.

@@ -16,7 +16,7 @@ struct DeviceBlock {
   __device__ static int rank() { return threadIdx.x; }
   __device__ static constexpr int size() { return kThreads; }
   __device__ static void sync() { __syncthreads(); }
-  __device__ static void sync_warp() { __syncwarp(); }
+  [[maybe_unused]] __device__ static void sync_warp() { __syncwarp(); }
   template <class T>
   __device__ static T exchange(T value, int mask) {
     return __shfl_xor_sync(0xffffffffu, value, mask);

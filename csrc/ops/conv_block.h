@@ -193,7 +193,7 @@ void launch_conv3x3(Call& call, bool backward) {
   };
   const auto convolve = [&](Winograd<T> problem, typename Winograd<T>::Stage filter) {
     call.workspace([&](Arena& arena) {
-      problem.transformed = arena.matrix<T>(16 * Index(problem.inputs), problem.outputs);
+      problem.transformed = arena.matrix<T>(problem.filter_row(16), problem.outputs);
     });
     run(problem, filter);
     run(problem, p.convolve);

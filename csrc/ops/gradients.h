@@ -1,5 +1,5 @@
-// Gives a backward kernel a row of each gradient for each task, and then adds up the rows of
-// whatever the tasks share.
+// Gives a backward kernel a row of each gradient for each of its items, and then adds up the
+// rows of whatever the items share.
 #pragma once
 
 #include "ops/call.h"
@@ -9,7 +9,7 @@ namespace uapml {
 template <class T>
 class Gradients {
  public:
-  Gradients(Call& call, int tasks) : call_(call) { sums.tasks = tasks; }
+  Gradients(Call& call, int items) : call_(call) { sums.tasks = items; }
 
   SumTasks<T> sums{};
 

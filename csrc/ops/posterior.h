@@ -55,10 +55,10 @@ void launch_sample(Call& call, bool backward) {
   }
   SampleBackward<T> p{sample, call.optional<const T>(call.next(), B, P),
                       call.optional<const T>(call.next(), B, 1).data};
-  Gradients<T> gradients(call, B);
+  Gradients<T> gradients(call, ceil_div(B, kPromptRows));
   gradients.take(p.mu_bar, mu, P);
   gradients.take(p.rho_bar, rho, P);
-  gradients.take(p.noise_bar, noise, P);
+  p.noise_bar = call.optional<T>(call.next(), B, P);
   gradients.run(p);
 }
 
@@ -75,9 +75,9 @@ void launch_update(Call& call, bool backward) {
     return run_on_device(UpdateForward<T>{update, call.matrix<T>(call.next(), B, P)}, call.context);
   }
   UpdateBackward<T> p{update, call.optional<const T>(call.next(), B, P)};
-  Gradients<T> gradients(call, B);
-  gradients.take(p.prompt_bar, prompt, P);
-  gradients.take(p.grad_bar, grad, P);
+  Gradients<T> gradients(call, ceil_div(B, kPromptRows));
+  p.prompt_bar = call.optional<T>(call.next(), B, P);
+  p.grad_bar = call.optional<T>(call.next(), B, P);
   gradients.take(p.mu_bar, mu, P);
   gradients.take(p.rho_bar, rho, P);
   gradients.take(p.lr_bar, lr, lr.size);

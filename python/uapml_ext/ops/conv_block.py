@@ -5,7 +5,14 @@ from torch import Tensor
 
 from uapml_ext.ops.fused import FusedOp
 from uapml_ext.reference import conv_block as twins
-from uapml_ext.reference.conv_block import BlockCall, ConvCall, PoolCall, channels_first, collect
+from uapml_ext.reference.conv_block import (
+    BlockCall,
+    ConvCall,
+    PoolCall,
+    channels_first,
+    channels_last,
+    collect,
+)
 
 # The patches' covariance grows with the square of an image's channels.
 _MOST_FUSED_CHANNELS = 4
@@ -50,10 +57,10 @@ def conv_norm_pool(
         images, filters, running_mean, running_var, weight, bias, training, eps
     )
     if images.shape[1] <= _MOST_FUSED_CHANNELS and not images.requires_grad:
-        outputs = _BLOCK(call._replace(images=call.images.contiguous()))
+        outputs = _BLOCK(BlockCall(call.images.contiguous(), *call[1:]))
     else:
-        x = twins.channels_last(conv3x3(images, filters)).to(call.weight.dtype)
-        outputs = _POOL(PoolCall(x, *call[2:]))
+        x = _convolve(ConvCall(channels_last(call.images), call.filters))
+        outputs = _POOL(PoolCall(x.to(call.weight.dtype), *call[2:]))
     return collect(outputs, images, running_mean, running_var, training, momentum)
 
 
@@ -63,11 +70,14 @@ def conv3x3(x: Tensor, filters: Tensor) -> Tensor:
     The CPU uses Winograd's F(2x2, 3x3). Other devices use torch's convolution, which on a GPU has
     tensor cores and follows autocast.
     """
-    call = twins.check_conv(x, filters)
-    if x.is_cpu:
-        return channels_first(_CONV(call)[0])
-    x = channels_first(call.x).contiguous(memory_format=torch.channels_last)
-    return torch.nn.functional.conv2d(x, channels_first(call.filters), padding=1)
+    return channels_first(_convolve(twins.check_conv(x, filters)))
+
+
+def _convolve(call: ConvCall) -> Tensor:
+    if call.x.is_cpu:
+        return _CONV(call)[0]
+    x, filters = channels_first(call.x.contiguous()), channels_first(call.filters)
+    return channels_last(torch.nn.functional.conv2d(x, filters, padding=1))
 
 
 def _pooled(like: Tensor, shape: tuple[int, int, int, int], tape: int) -> tuple[Tensor, ...]:

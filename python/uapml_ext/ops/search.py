@@ -34,8 +34,8 @@ def task_search(
 ) -> tuple[Tensor, Tensor]:
     """`cosine_search` among the support set's probabilities under each stored prompt.
 
-    They are `softmax(merge(support, prompt_weight @ s) @ head_weight.T + head_bias)`, flattened, and
-    are compared with those under the task's own prompt. Working memory does not grow with T.
+    They are `softmax(merge(support, prompt_weight @ s) @ head_weight.T + head_bias)`, flattened,
+    and are compared with those under the task's own prompt. Working memory does not grow with T.
 
     Args:
         support: [B, N, H], or [N, H] for a single task.

@@ -160,7 +160,7 @@ def check_block(
     check = Checker("conv_norm_pool", "images", images)
     images = _check_images(check, "images", images, 2)
     filters = _check_filters(check, filters, images.shape[1])
-    norm = _check_norm(check, len(filters), mean, variance, weight, bias, training)
+    norm = _check_norm(check, filters.shape[0], mean, variance, weight, bias, training)
     return BlockCall(images, filters, *norm, float(eps))
 
 
