@@ -26,10 +26,11 @@ def distinct(keys: Keys, totals: Indices, count: int) -> Indices:
 
     This is Floyd's algorithm, whose cost does not depend on the totals.
     """
-    bits = derive(keys[..., None], np.arange(2 * count))
-    last = totals[..., None] - count + np.arange(count)
-    chosen = (bits[..., :count] % (last + 1).astype(np.uint64)).astype(np.int64)
+    # Slots come first, so that each comparison runs over all the keys at once.
+    slots = np.arange(count).reshape(count, *[1] * keys.ndim)
+    last = totals - count + slots
+    chosen = (derive(keys, slots) % (last + 1).astype(np.uint64)).astype(np.int64)
     for slot in range(1, count):
-        taken = (chosen[..., :slot] == chosen[..., slot, None]).any(-1)
-        chosen[..., slot] = np.where(taken, last[..., slot], chosen[..., slot])
-    return np.take_along_axis(chosen, bits[..., count:].argsort(-1), -1)
+        np.copyto(chosen[slot], last[slot], where=(chosen[:slot] == chosen[slot]).any(0))
+    order = derive(keys[..., None], np.arange(count, 2 * count)).argsort(-1)
+    return np.take_along_axis(np.moveaxis(chosen, 0, -1), order, -1)

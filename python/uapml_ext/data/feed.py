@@ -57,8 +57,9 @@ class Feed:
         self._iterations = max(_EPISODES_AT_ONCE // tasks, 1)
         self.padded = sampler.max_shots > sampler.shots
 
-        self._numbers = sampler.images()
-        self._table = _on_device(rows, self._numbers, device)
+        numbers, self._place = sampler.images(), np.zeros(rows.first[-1], np.int64)
+        self._place[numbers] = np.arange(len(numbers))
+        self._table = _on_device(rows, numbers, device)
         # Rows that come from a disk, or go to another device, are read during the step before.
         slow = self._table is None and (rows.on_disk or device.type != "cpu")
         self._reader = ThreadPoolExecutor(1) if slow else None
@@ -113,7 +114,7 @@ class Feed:
 
         index, places, changes = joined(drawn.support, drawn.query), None, None
         if self._table is not None:
-            places = send(self._numbers.searchsorted(index), device)
+            places = send(self._place[index], device)
         if self._limits is not None:
             supports, queries = drawn.support.shape[1], drawn.query.shape[1]
             episodes = derive(derive(self._sampler.seed, _AUGMENTATION_STREAM), numbers)
@@ -133,7 +134,9 @@ def _room(device: torch.device) -> int:
 def _on_device(rows: Rows, numbers: Indices, device: torch.device) -> Tensor | None:
     """The numbered rows in one tensor on the device, if there is room."""
     one = torch.from_numpy(rows.take(numbers[:1]))
-    if len(numbers) * one.nbytes > _room(device):
+    # A step on features is so short that gathering them in place is worth a copy on the CPU too.
+    small = one.is_floating_point() and not rows.on_disk and device.type == "cpu"
+    if not small and len(numbers) * one.nbytes > _room(device):
         return None
     table = one.new_empty(len(numbers), *rows.shape, device=device)
     size = max(_UPLOAD_BYTES // one.nbytes, 1)
