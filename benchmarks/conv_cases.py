@@ -28,7 +28,7 @@ class PlainConv4(nn.Module):
             )
             for inputs in (in_channels, 64, 64, 64)
         )
-        self.to(memory_format=self.layout)  # type: ignore[call-overload]
+        self.to(memory_format=self.layout)
 
     def forward(self, images: Tensor) -> Tensor:
         x = images.contiguous(memory_format=self.layout)

@@ -122,9 +122,10 @@ def _ours(
         train_modulation="none",
     ).to(device)
     parameters: Inputs = dict(head.named_parameters())
+    inner_step: Callable[..., uapml_ext.Adapted] = uapml_ext.inner_step
     op = partial(
-        uapml_ext.inner_step,
-        **parameters,  # type: ignore[arg-type]
+        inner_step,
+        **parameters,
         steps=shape.steps,
         lr=LR,
         prompt_lr=PROMPT_LR,
