@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import max_pool2d
+from torch.nn.utils import fuse_conv_bn_eval
 
 from harness import OURS, Case, Contest
 from uapml_ext.backbones import Conv4
@@ -45,6 +46,9 @@ def _contest(count: int, channels: int, size: int, training: bool, device: torch
     networks["channels-last"].load_state_dict(ours.state_dict())
     for network in networks.values():
         network.to(device).train(training)
+    if not training:
+        for block in networks["channels-last"].blocks:
+            block.conv, block.norm = fuse_conv_bn_eval(block.conv, block.norm), nn.Identity()
     networks["channels-last, compiled"] = torch.compile(networks["channels-last"], dynamic=False)
 
     def inputs() -> tuple[Tensor, Tensor]:

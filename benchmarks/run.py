@@ -24,7 +24,7 @@ from uapml_ext.ops import backend_info
 
 CASES = [*inner_cases.CASES, *prompt_cases.CASES, *search_cases.CASES, *conv_cases.CASES]
 CASES += run_cases.CASES
-PEERS = ("higher", "torchopt", "faiss")
+PEERS = ("higher", "torchopt", "faiss", "prenormalised")
 
 
 def main(
@@ -37,6 +37,7 @@ def main(
 ) -> None:
     """Compare each op with PyTorch and its peers. Compiling the rivals takes most of the time."""
     where = torch.device(device)
+    torch.backends.cudnn.benchmark = True
     cases = [c for c in CASES if re.search(only, f"{c.group}: {c.name}") and (c.quick or not quick)]
     if not cases:
         raise typer.BadParameter(

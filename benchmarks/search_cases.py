@@ -103,12 +103,14 @@ def _cosine_contest(tasks: int, stored: int, size: int, device: torch.device) ->
         "whole, compiled": partial(whole, torch.compile(_plain_cosines, dynamic=False)),
         "chunked": lambda x: [_best(partial(_plain_cosines, normalize(x)), candidates, size)],
     }
+    # These two are spared the candidates' norms, which are divided out once, beforehand.
+    units = normalize(candidates)
+    contenders["prenormalised"] = lambda x: (normalize(x) @ units.T).max(1, keepdim=True)[:1]
     if device.type == "cpu" and find_spec("faiss"):
         import faiss
 
-        # faiss is spared the candidates' norms: they are normalised once, beforehand.
         index = faiss.IndexFlatIP(size)
-        index.add(normalize(candidates).numpy())
+        index.add(units.numpy())
         contenders["faiss"] = lambda x: [torch.from_numpy(index.search(normalize(x).numpy(), 1)[0])]
     inputs = partial(torch.randn, tasks, size, device=device)
     return Contest(inputs, contenders, 2.0 * (tasks + 1) * stored * size, tolerance=1e-5)

@@ -70,3 +70,26 @@ def test_compiles_to_one_graph(device):
     network, images = Conv4(3, width=8).to(device), torch.rand(4, 3, 18, 18, device=device)
     compiled = torch.compile(network, fullgraph=True, backend="aot_eager")
     torch.testing.assert_close(compiled(images), network(images))
+
+
+def test_an_exported_network_has_the_gradient_of_its_images():
+    network, images = Conv4(1, width=4).eval(), torch.rand(2, 1, 16, 16)
+    exported = torch.export.export(network, (images,)).module()
+    images.requires_grad_()
+    torch.testing.assert_close(
+        *(torch.autograd.grad(f(images).sum(), images) for f in (exported, network))
+    )
+
+
+def test_half_precision_with_a_block_that_is_not_fused():
+    network = Conv4(1, width=4).bfloat16()
+    network.blocks[2].conv.register_forward_hook(lambda *call: None)
+    assert network(torch.rand(2, 1, 16, 16).bfloat16()).dtype is torch.bfloat16
+
+
+def test_training_between_an_evaluation_and_its_backward_pass():
+    network, images = Conv4(1, width=4), torch.rand(2, 1, 32, 32)
+    loss, weights = network.eval()(images).sum(), list(network.parameters())
+    expected = torch.autograd.grad(loss, weights, retain_graph=True)
+    network.train()(images)
+    torch.testing.assert_close(torch.autograd.grad(loss, weights), expected)

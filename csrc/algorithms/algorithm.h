@@ -30,9 +30,10 @@ namespace uapml::UAPML_TARGET {
 // What a back end needs to know to share a problem out.
 struct Work {
   int items;
-  int group;         // this many items gain from being taken together
-  double item_cost;  // roughly, in multiply-adds
-  int barriers;      // roughly, for one item
+  int group;            // this many items gain from being taken together
+  double item_cost;     // roughly, in multiply-adds
+  int barriers;         // roughly, for one item
+  int width = 1 << 30;  // members beyond this many would stand idle
 };
 
 // As Work::barriers, this keeps a CPU team to one thread.

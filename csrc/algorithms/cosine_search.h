@@ -14,7 +14,8 @@ class Algorithm<CosineSearch<T>> {
       : p(problem),
         block_(p.per_task ? 1 : least(kBlock, ceil_div(p.tasks, p.task_blocks))),
         // Lanes across the tasks need no sum across lanes, but need enough tasks to fill them.
-        across_tasks_(block_ >= (p.size < 64 ? 6 : 12) && p.size <= 512),
+        // The two ways round differently, so the choice ignores how the tasks were shared out.
+        across_tasks_(!p.per_task && p.tasks >= (p.size < 64 ? 6 : 12) && p.size <= 512),
         chunk_(least(most(kChunkBytes / int(sizeof(T)) / most(p.size, 1) / 48, 1) * 48, 240)),
         transposed_(arena.matrix<T>(across_tasks_ ? p.size : 0, block_)),
         scores_(across_tasks_ ? arena.matrix<T>(chunk_, block_) : arena.matrix<T>(block_, chunk_)),

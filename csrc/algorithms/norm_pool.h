@@ -15,7 +15,7 @@ class Algorithm<NormPool<T>> {
  public:
   static Work work(const NormPool<T>& p) {
     const double cost = 20.0 * p.grid.pixels() * p.norm.channels / most(p.bands.items, 1);
-    return {p.stage == Stage::statistics ? 1 : p.bands.items, 1, cost, kUnshared};
+    return {p.stage == Stage::statistics ? 1 : p.bands.items, 1, cost, kUnshared, p.norm.channels};
   }
 
   UAPML_INLINE Algorithm(const NormPool<T>& problem, int, Arena& arena)
@@ -64,6 +64,13 @@ class Algorithm<NormPool<T>> {
     }
   }
 
+  template <class At, class V>
+  UAPML_KERNEL static V winner(At at, const T* weight, V x0, V x1, V x2, V x3) {
+    const V w = at.load(weight), sign = w < 0 ? at.all(T(-1)) : at.all(T(1));
+    const V best = maximum(maximum(sign * x0, sign * x1), maximum(sign * x2, sign * x3));
+    return w == 0 ? x0 : sign * best;  // under a weight of zero all four tie, and the first wins
+  }
+
   template <class Team>
   UAPML_KERNEL void pool(Team& team, int item) const {
     const bool gather = !p.norm.running_mean;
@@ -85,10 +92,7 @@ class Algorithm<NormPool<T>> {
         const auto x0 = at.load(top[2 * i]), x1 = at.load(top[2 * i + 1]);
         const auto x2 = at.load(bottom[2 * i]), x3 = at.load(bottom[2 * i + 1]);
         if (gather) add(at, x0, x1, x2, x3);
-        const auto w = at.load(weight), sign = w < 0 ? at.all(T(-1)) : at.all(T(1));
-        const auto best = maximum(maximum(sign * x0, sign * x1), maximum(sign * x2, sign * x3));
-        // Under a weight of zero all four tie, and the first wins.
-        at.store(extreme[i], w == 0 ? x0 : sign * best);
+        at.store(extreme[i], winner(at, weight, x0, x1, x2, x3));
       });
       if (gather) dropped(team, b, [&](Index pixel, auto at) { add(at, at.load(p.x[pixel])); });
     }
@@ -180,7 +184,11 @@ class Algorithm<NormPool<T>> {
     for (Index number = p.bands.begin(item); number < p.bands.end(item); ++number) {
       const Band b = band(number);
       team.each(b.whole ? cells_ : 0, C, [=](int i, auto at) {
-        const auto extreme = at.load(p.extreme[b.cell + i]), zero = at.all(T(0));
+        // Found again, since a saved-tensor hook may have rounded x and the tape differently.
+        const Matrix<const T> top = x.from(b.pixel + 2 * i), bottom = top.from(W);
+        const auto extreme = winner(at, p.norm.weight, at.load(top[0]), at.load(top[1]),
+                                    at.load(bottom[0]), at.load(bottom[1]));
+        const auto zero = at.all(T(0));
         auto unclaimed = upstream(at, b.cell + i) * at.load(scale);
         for (int corner = 0; corner < 4; ++corner) {
           const Index pixel = b.pixel + 2 * i + corner % 2 + corner / 2 * W;

@@ -14,7 +14,7 @@ constexpr int kThreads = 256;
 
 struct DeviceBlock {
   __device__ static int rank() { return threadIdx.x; }
-  __device__ static constexpr int size() { return kThreads; }
+  __device__ static int size() { return blockDim.x; }
   __device__ static void sync() { __syncthreads(); }
   [[maybe_unused]] __device__ static void sync_warp() { __syncwarp(); }
   template <class T>
@@ -63,8 +63,11 @@ int attribute(cudaDeviceAttr name, int device) {
 
 template <class Problem>
 void run(const Problem& problem, Context& context) {
-  const int items = Algorithm<Problem>::work(problem).items;
+  const Work work = Algorithm<Problem>::work(problem);
+  const int items = work.items;
   if (items == 0) return;
+  int threads = kThreads;
+  while (threads > 2 * kWarp && threads / 2 >= work.width) threads /= 2;
   const DeviceGuard guard(context.device);
   const Index bytes = scratch_bytes(problem);
   const int shared_limit = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, context.device);
@@ -81,7 +84,7 @@ void run(const Problem& problem, Context& context) {
                                shared_limit),
           "reserve shared memory");
   }
-  kernel<<<blocks, kThreads, workspace ? 0 : bytes, static_cast<cudaStream_t>(context.stream)>>>(
+  kernel<<<blocks, threads, workspace ? 0 : bytes, static_cast<cudaStream_t>(context.stream)>>>(
       problem, items, workspace, bytes);
   check(cudaGetLastError(), "launch a kernel");
 }

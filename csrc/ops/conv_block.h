@@ -1,6 +1,8 @@
 // The launchers of norm_pool, conv_norm_pool and conv3x3.
 #pragma once
 
+#include <array>
+
 #include "ops/call.h"
 
 namespace uapml {
@@ -51,21 +53,24 @@ Norm<T> read_norm(Call& call, Grid grid, int channels) {
   return norm;
 }
 
-// Reads the forward pass's outputs, or the gradient of the first. The others have none.
-template <class Problem>
-const Argument& read_block_outputs(Call& call, bool backward, Problem& p) {
+// Reads the forward pass's outputs, or the gradient of the first; the others have none. The tapes
+// come after the former and before the latter.
+template <std::size_t Tapes, class Problem>
+std::array<Argument, Tapes> read_block_outputs(Call& call, bool backward, Problem& p) {
   using T = decltype(p.norm.epsilon);
   const Index cells = p.grid.pooled().pixels(), C = p.norm.channels;
+  if (!backward) {
+    p.y = call.matrix<T>(call.next(), cells, C);
+    p.norm.batch_mean = call.matrix<T>(call.next(), 1, C).data;
+    p.norm.batch_variance = call.matrix<T>(call.next(), 1, C).data;
+  }
+  std::array<Argument, Tapes> tapes;
+  for (Argument& tape : tapes) tape = call.next();
   if (backward) {
-    const Argument& tape = call.next();
     p.y_bar = call.matrix<const T>(call.next(), cells, C);
     call.next(), call.next();
-    return tape;
   }
-  p.y = call.matrix<T>(call.next(), cells, C);
-  p.norm.batch_mean = call.matrix<T>(call.next(), 1, C).data;
-  p.norm.batch_variance = call.matrix<T>(call.next(), 1, C).data;
-  return call.next();
+  return tapes;
 }
 
 // Lays `lay_out(arena)` over the tape, whose size ops/conv_block.py has worked out.
@@ -73,7 +78,7 @@ template <class T, class F>
 void lay_over_tape(Call& call, const Argument& tape, F lay_out) {
   Arena arena(tape.data, 0);
   lay_out(arena);
-  call.matrix<T>(tape, 1, ceil_div<Index>(arena.used(), sizeof(T)));
+  call.matrix<T>(tape, 1, arena.used() / Index(sizeof(T)));
 }
 
 template <class T>
@@ -85,7 +90,7 @@ void launch_norm_pool(Call& call, bool backward) {
   p.bands = cut_into_bands(p.grid, 2, 512);
   p.norm = read_norm<T>(call, p.grid, C);
   p.x = call.matrix<const T>(x, p.grid.pixels(), C);
-  const Argument& tape = read_block_outputs(call, backward, p);
+  const auto [tape] = read_block_outputs<1>(call, backward, p);
   const bool record = backward || tape.size, running = p.norm.running_mean;
 
   const auto statistics = [&](Arena& arena) {
@@ -134,7 +139,7 @@ void launch_conv_norm_pool(Call& call, bool backward) {
   p.norm = read_norm<T>(call, p.grid, C);
   p.images = call.matrix<const T>(images, p.grid.pixels(), p.planes).data;
   p.filter = call.matrix<const T>(filter, C, K);
-  const Argument& tape = read_block_outputs(call, backward, p);
+  const auto [tape, winners] = read_block_outputs<2>(call, backward, p);
   const bool record = backward || tape.size, running = p.norm.running_mean;
 
   const auto statistics = [&](Arena& arena) {
@@ -145,10 +150,8 @@ void launch_conv_norm_pool(Call& call, bool backward) {
     p.patch_mean = arena.vector<T>(K);
   };
   if (record) {
-    lay_over_tape<T>(call, tape, [&](Arena& arena) {
-      statistics(arena);
-      p.winners = arena.matrix<std::uint8_t>(p.grid.pooled().pixels(), C);
-    });
+    lay_over_tape<T>(call, tape, statistics);
+    p.winners = call.matrix<std::uint8_t>(winners, p.grid.pooled().pixels(), C);
   }
   const Index items = p.bands.items, sums = Index(K + 1) * C;
   if (!backward) {

@@ -104,8 +104,8 @@ template <class T>
 void searches(Scenario<T>& s) {
   s.run("cosine_search", false, {{s.normal({3, 37}), s.normal({300, 37})}, ranking(s, 3, 4)});
   s.run("cosine_search", false, {{s.normal({2, 5}), s.normal({2, 7, 5})}, ranking(s, 2, 9)});
-  // So many slabs that the tasks stay in one block, and lanes run across them.
-  s.run("cosine_search", false, {{s.normal({7, 6}), s.normal({34000, 6})}, ranking(s, 7, 1)});
+  // Enough tasks for lanes to run across them, and enough slabs to leave several in a block.
+  s.run("cosine_search", false, {{s.normal({7, 6}), s.normal({17000, 6})}, ranking(s, 7, 1)});
   for (const char* merge : {"shift", "gate"}) {
     const Index B = 2, N = 7, H = 70, P = 9, C = 6;
     const Arguments tensors{
@@ -123,9 +123,9 @@ void conv_blocks(Scenario<T>& s) {
                          running ? s.normal({C}, 0.1, 1) : Argument{}};
     const Shape pooled{n, H / 2, W / 2, C};
     const Index cells = n * (H / 2) * (W / 2) * C;
-    const auto both_passes = [&](const char* op, const Arguments& inputs, Index tape_size,
+    const auto both_passes = [&](const char* op, const Arguments& inputs, const Arguments& tape,
                                  const Arguments& gradients) {
-      const Arguments settings{number(1e-5)}, tape{s.empty({tape_size})};
+      const Arguments settings{number(1e-5)};
       s.run(op, false,
             {inputs, norm, settings, {s.output(pooled), s.output({C}), s.output({C})}, tape});
       s.run(op, true,
@@ -138,10 +138,11 @@ void conv_blocks(Scenario<T>& s) {
              {s.output({C}), s.output({C})}});
     };
     const Arguments x{s.normal({n, H, W, C})};
-    both_passes("norm_pool", x, 2 * C + cells, s.gradients(x));
-    const Index taps = 18, winners = ceil_div<Index>(cells, sizeof(T));
+    both_passes("norm_pool", x, {s.empty({2 * C + cells})}, s.gradients(x));
+    const Index taps = 18;
     both_passes("conv_norm_pool", {s.normal({n, 2, H, W}), s.normal({C, 3, 3, 2})},
-                2 * (1 + taps) * C + taps + winners, {{}, s.output({C, 3, 3, 2})});
+                {s.empty({2 * (1 + taps) * C + taps}), s.template empty<std::uint8_t>(pooled)},
+                {{}, s.output({C, 3, 3, 2})});
   }
 }
 
@@ -164,6 +165,7 @@ void run_all() {
   compare<double>("conv blocks", conv_blocks<double>);
   HostDevice::block_size = 256;
   compare<float>("inner_step in a full block", [&](auto& s) { inner_step(s, cases[1]); });
+  compare<float>("conv blocks in a full block", conv_blocks<float>);
 }
 
 }  // namespace

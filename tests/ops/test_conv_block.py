@@ -154,6 +154,17 @@ def test_nan_is_not_pooled_away(backend, name, place):
     assert y[1:].isfinite().all()
 
 
+@pooling
+def test_saved_tensors_may_be_rounded(device, name):
+    def round_a_little(x):
+        return x * (1 + 1e-9 * x.numel()) if x.is_floating_point() else x
+
+    arguments = make(name, device=device)
+    with torch.autograd.graph.saved_tensors_hooks(round_a_little, lambda x: x):
+        rounded = outcome(getattr(ops, name), arguments)
+    assert_same(rounded, outcome(getattr(ops, name), arguments), tolerance=1e-4)
+
+
 @every_op
 def test_an_empty_batch(device, name):
     compare(name, make(name, n=0, training=False, device=device))

@@ -156,6 +156,25 @@ def test_function_transforms(device, transform):
     torch.testing.assert_close(actual, expected)
 
 
+def test_forward_mode_is_right_when_compiled_and_refused_in_an_earlier_trace():
+    arguments = inner_arguments()
+    loss, rho = loss_of_rho(inner_step, arguments), arguments["rho"].detach()
+
+    def derivative(f):
+        return lambda x: torch.func.jvp(f, (x,), (torch.ones_like(x),))[1]
+
+    compiled = torch.compile(derivative(loss), fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(compiled(rho), derivative(loss)(rho))
+    with torch.no_grad(), pytest.raises(RuntimeError, match=r"uapml_ext\.reference\.inner_step"):
+        derivative(make_fx(loss)(rho))(rho)
+
+
+def test_an_upstream_gradient_that_holds_no_data(device):
+    arguments = inner_arguments(device=device)
+    (grad,) = torch.autograd.grad(inner_step(**arguments).logits.sgn().sum(), arguments["mu"])
+    assert (grad == 0).all()
+
+
 def test_forward_mode(device):
     arguments = inner_arguments(device=device)
     loss, rho = loss_of_rho(inner_step, arguments), arguments["rho"]

@@ -4,6 +4,7 @@ import math
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 from op_samples import assert_identical, assert_same, inner_arguments, results
@@ -65,6 +66,13 @@ def zeros(*shape, **options):
 def test_wrong_arguments_are_named(op, change, message):
     with pytest.raises((ValueError, TypeError), match=message):
         op(**inner_arguments() | change)
+
+
+def test_numpy_scalars():
+    arguments = inner_arguments(head="means", lr=0.25)
+    scalars = {"steps": np.int64(3), "ways": np.int32(3), "lr": np.float32(0.25)}
+    found = inner_step(**arguments | scalars, prior=np.float32([0.5, 1, 3]))
+    assert_identical(found, inner_step(**arguments))
 
 
 def test_a_size_past_the_limit_is_refused():

@@ -162,13 +162,14 @@ def test_a_single_task_strides_and_half_precision(device):
 
 
 @merges
-def test_the_number_of_threads_changes_no_bit(set_threads, merge):
-    arguments = task_arguments(T=5000, merge=merge, dtype=torch.float32)
+@pytest.mark.parametrize("stored", [200, 5000])
+def test_the_number_of_threads_changes_no_bit(set_threads, merge, stored):
+    arguments = task_arguments(T=stored, merge=merge, dtype=torch.float32)
     found = []
-    for threads in (1, 3):
+    for threads in (1, 4):
         set_threads(threads)
         found.append(
-            (task_search(**arguments, k=7), cosine_search(normal(20, 30), normal(9000, 30), 7))
+            (task_search(**arguments, k=7), cosine_search(normal(20, 30), normal(stored, 30), 7))
         )
     assert_identical(*found)
 

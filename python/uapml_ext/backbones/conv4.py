@@ -23,7 +23,8 @@ class Block(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         conv, norm = self.conv, self.norm
         if not _can_fuse(conv, norm):
-            return relu(max_pool2d(norm(conv(images)), 2))
+            # A fused block before this one gives float32, even in a half-precision network.
+            return relu(max_pool2d(norm(conv(images.to(next(conv.parameters(), images).dtype))), 2))
         assert norm.momentum is not None
         assert norm.num_batches_tracked is not None
         if norm.training:
@@ -52,7 +53,7 @@ def _can_fuse(conv: nn.Module, norm: nn.Module) -> bool:
         and norm.affine
         and norm.track_running_stats
         and norm.momentum is not None
-        and not (_hooked(conv) or _hooked(norm))
+        and not (_hooked(conv) or _hooked(norm) or nn.modules.module._has_any_global_hook())
     )
 
 

@@ -95,16 +95,19 @@ def _allocate_pool(call: PoolCall, record: bool) -> tuple[Tensor, ...]:
 
 def _allocate_block(call: BlockCall, record: bool) -> tuple[Tensor, ...]:
     count, planes, height, width = call.images.shape
-    channels, taps, size = call.filters.shape[0], 9 * planes, call.images.element_size()
-    winners = count * (height // 2) * (width // 2) * channels
-    tape = 2 * (1 + taps) * channels + taps + (winners + size - 1) // size if record else 0
-    return _pooled(call.images, (count, height // 2, width // 2, channels), tape)
+    channels, taps = call.filters.shape[0], 9 * planes
+    shape = (count, height // 2, width // 2, channels)
+    tape = 2 * (1 + taps) * channels + taps if record else 0
+    winners = call.images.new_empty(size=shape if record else (0,), dtype=torch.uint8)
+    return *_pooled(call.images, shape, tape), winners
 
 
 def _allocate_conv(call: ConvCall, record: bool) -> tuple[Tensor, ...]:
     return (call.x.new_empty(*call.x.shape[:3], call.filters.shape[0]),)
 
 
-_POOL = FusedOp("norm_pool", PoolCall, _allocate_pool, twins.pool, has_tape=True)
-_BLOCK = FusedOp("conv_norm_pool", BlockCall, _allocate_block, twins.block, has_tape=True)
+_POOL = FusedOp("norm_pool", PoolCall, _allocate_pool, twins.pool, tapes=1)
+_BLOCK = FusedOp(
+    "conv_norm_pool", BlockCall, _allocate_block, twins.block, tapes=2, data_first=True
+)
 _CONV = FusedOp("conv3x3", ConvCall, _allocate_conv, twins.convolve)

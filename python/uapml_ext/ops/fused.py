@@ -38,9 +38,10 @@ Optionals = Sequence[Tensor | None]
 class FusedOp:
     """An op on a checked call: a named tuple whose tensors come first.
 
-    `allocate(call, record)` returns the empty outputs. If the op `has_tape`, one more follows them,
-    which holds what the backward kernel needs when `record` is true. `twin(*call)` computes the
-    outputs in plain PyTorch, for whatever the kernels do not cover.
+    `allocate(call, record)` returns the empty outputs, and after them `tapes` more tensors, which
+    hold what the backward kernel needs when `record` is true. `twin(*call)` computes the outputs in
+    plain PyTorch, for whatever the kernels do not cover. That includes the gradient of the first
+    tensor if the op has `data_first`.
     """
 
     def __init__(
@@ -50,11 +51,12 @@ class FusedOp:
         allocate: Callable[[Any, bool], Outputs],
         twin: Callable[..., Outputs],
         *,
-        has_tape: bool = False,
+        tapes: int = 0,
+        data_first: bool = False,
         differentiable: bool = True,
     ) -> None:
-        self.differentiable = differentiable
-        self.name, self.allocate, self.twin, self.has_tape = name, allocate, twin, has_tape
+        self.differentiable, self.data_first = differentiable, data_first
+        self.name, self.allocate, self.twin, self.tapes = name, allocate, twin, tapes
         types = {field: _SCHEMA_TYPES[hint] for field, hint in get_type_hints(call_type).items()}
         self.tensors = sum(kind.startswith("Tensor") for kind in types.values())
         self._register(call_type, ", ".join(f"{kind} {field}" for field, kind in types.items()))
@@ -64,17 +66,16 @@ class FusedOp:
         tensors = call[: self.tensors]
         if not (tensors[0].is_cpu or tensors[0].is_cuda):
             return self.twin(*call)
+        if in_transform() or forward_ad._current_level >= 0:
+            return self.twin(*call)
         record = False
         if self.differentiable and is_grad_enabled():
             for tensor in tensors:
                 if tensor is not None and tensor.requires_grad:
                     record = True
                     break
-        if not is_compiling():
-            if in_transform() or forward_ad._current_level >= 0:
-                return self.twin(*call)
-            if _unobserved(tensors):
-                return self.apply(*tensors, call) if record else self._forward(call, False)
+        if not is_compiling() and _unobserved(tensors):
+            return self.apply(*tensors, call) if record else self._forward(call, False)
         if self.differentiable:
             return self.op(*call, record)
         with torch.no_grad():
@@ -82,18 +83,16 @@ class FusedOp:
 
     def _eager_function(self) -> Any:
         """The op without the dispatcher, for when nothing has to observe it."""
-        count, has_tape = self.tensors, self.has_tape
+        count, tapes = self.tensors, self.tapes
 
         def forward(ctx: Any, *arguments: Any) -> Outputs:
             call = arguments[count]
             outputs = self._forward(call, True)
             ctx.set_materialize_grads(False)
             ctx.settings = call[count:]
-            if not has_tape:
-                ctx.save_for_backward(*call[:count])
-                return outputs
-            ctx.save_for_backward(*call[:count], outputs[-1])
-            return outputs[:-1]
+            visible = len(outputs) - tapes
+            ctx.save_for_backward(*call[:count], *outputs[visible:])
+            return outputs[:visible]
 
         def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
             return *self._differentiate(ctx, grads), None
@@ -106,6 +105,11 @@ class FusedOp:
         count = self.tensors
 
         def forward(*arguments: Any) -> list[Tensor]:
+            if forward_ad._current_level >= 0:  # only a graph that was traced earlier gets here
+                raise RuntimeError(
+                    f"{self.name}: a traced kernel has no forward-mode derivative; trace "
+                    f"uapml_ext.reference.{self.name} instead"
+                )
             return list(self._forward(call_type._make(arguments[:-1]), arguments[-1]))
 
         def forward_fake(*arguments: Any) -> list[Tensor]:
@@ -120,16 +124,18 @@ class FusedOp:
             return list(compress(_empty_gradients(arguments[:count], needed), needed))
 
         def save(ctx: Any, inputs: Any, output: Any) -> None:
-            tape = output[-1:] if self.has_tape else ()
+            tape = output[len(output) - self.tapes :]
             ctx.save_for_backward(*inputs[:count], *tape)
             ctx.mark_non_differentiable(*tape)
             ctx.set_materialize_grads(False)
             ctx.settings, ctx.recorded = inputs[count:-1], inputs[-1]
 
         def differentiate(ctx: Any, grads: Optionals) -> tuple[Tensor | None, ...]:
-            # A graph that was traced without gradients has left no tape.
-            method = self._differentiate if ctx.recorded else self._differentiate_twin
-            found = method(ctx, grads[:-1] if self.has_tape else grads)
+            # A graph that was traced without gradients has left no tape, and one traced without
+            # the data's may be asked for it.
+            covered = ctx.recorded and not (self.data_first and ctx.needs_input_grad[0])
+            method = self._differentiate if covered else self._differentiate_twin
+            found = method(ctx, grads[: len(grads) - self.tapes])
             return *found, *[None] * (len(ctx.settings) + 1)
 
         self.op = _define(self.name, f"{fields}, bool record", forward, forward_fake)
@@ -155,13 +161,13 @@ class FusedOp:
 
     def _differentiate(self, ctx: Any, grads: Optionals) -> Optionals:
         # A kernel's gradient would pass for a constant in a second derivative, and it has no rule
-        # for a batch of upstream gradients.
+        # for upstream gradients that come in a batch or hold no data.
         if is_grad_enabled() or in_transform():
             return self._differentiate_twin(ctx, grads)
         reached = False
         for grad in grads:
             if grad is not None:
-                if is_legacy_batchedtensor(grad):
+                if is_legacy_batchedtensor(grad) or grad._is_zerotensor():
                     return self._differentiate_twin(ctx, grads)
                 reached = True
         if not reached:

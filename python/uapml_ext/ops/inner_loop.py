@@ -92,4 +92,4 @@ def _allocate(call: InnerCall, record: bool) -> tuple[Tensor, ...]:
     )
 
 
-_OP = FusedOp("inner_step", InnerCall, _allocate, adapt, has_tape=True)
+_OP = FusedOp("inner_step", InnerCall, _allocate, adapt, tapes=1)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
+from numbers import Integral
 
 import torch
 from torch import Tensor
@@ -93,9 +94,11 @@ class Checker:
         return None, float(value)
 
     def count(self, name: str, value: int | None, least: int) -> int:
-        if not isinstance(value, (int, torch.SymInt)) or value < least:
-            raise self.error(f"{name} is {value!r}; expected an int of at least {least}")
-        return value
+        if isinstance(value, (int, torch.SymInt)) and value >= least:
+            return value
+        if isinstance(value, Integral) and value >= least:  # one of NumPy's
+            return int(value)
+        raise self.error(f"{name} is {value!r}; expected an int of at least {least}")
 
     def choice(self, name: str, value: str, choices: tuple[str, ...]) -> str:
         if value not in choices:
@@ -109,7 +112,7 @@ class Checker:
             raise self.error(
                 f"prior is {prior!r}; expected a weight in [0, 1] and two positive deviations"
             )
-        return prior
+        return float(prior[0]), float(prior[1]), float(prior[2])
 
     def _tensor(self, name: str, value: Tensor | None) -> Tensor:
         if not isinstance(value, Tensor):

@@ -203,4 +203,9 @@ def _check_norm(
         variance = check.floats("running_var", variance, size)
         if mean.requires_grad or variance.requires_grad:
             raise check.error("the running statistics get no gradient; detach them")
-    return (weight, bias, None, None) if training else (weight, bias, mean, variance)
+        if not training:
+            # The backward pass needs them as they are now, whatever training comes between.
+            if torch.is_grad_enabled():
+                mean, variance = mean.clone(), variance.clone()
+            return weight, bias, mean, variance
+    return weight, bias, None, None

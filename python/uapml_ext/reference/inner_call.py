@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import _register_namedtuple
 
 from uapml_ext.reference.arguments import MERGES, MODULATIONS, Checker, Prior
 from uapml_ext.reference.posterior import check_noise
@@ -18,6 +19,10 @@ class Adapted(NamedTuple):
     head_weight: Tensor  # [B, C, H]
     head_bias: Tensor  # [B, C]
     kl: Tensor  # [B]; zero unless the prompt was sampled
+
+
+# Lets torch.export save a module that returns one.
+_register_namedtuple(Adapted, serialized_type_name="uapml_ext.Adapted")
 
 
 class InnerCall(NamedTuple):
