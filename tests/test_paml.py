@@ -100,6 +100,16 @@ def test_training_adapts_on_half_the_queries_and_scores_the_rest():
     assert torch.equal(relabelled.logits[:, ::2], outcome.logits[:, ::2])
 
 
+@pytest.mark.parametrize("queries", [1, 2, 3, 5])
+def test_training_prefers_no_label(queries):
+    """Blank examples tell the classes apart in no way, so no class's bias has reason to move."""
+    model, labels = model_of(stored=0), torch.arange(WAYS)[None]
+    torch.nn.init.zeros_(model.head)
+    support, query = (torch.zeros(1, WAYS * n, FEATURES).double() for n in (1, queries))
+    model(Batch(support, labels, query, labels.repeat_interleave(queries, 1))).loss.backward()
+    assert model.head.grad.abs().max() < 1e-12
+
+
 def test_the_meta_gradient_is_exact_and_differs_from_first_order():
     exact, first = model_of(search="off").train(), model_of(search="off", first_order=True).train()
     batch = tasks()

@@ -73,9 +73,12 @@ class Paml(Method):
     def forward(self, batch: Batch) -> Outcome:
         """Algorithm 1: half of the queries serve phase 2, and the other half the outer loss."""
         support, labels, query, query_labels = self.embed_batch(batch)
-        # Queries come class by class, so taking every other one halves each class.
-        first, second = slice(0, None, 2), slice(1, None, 2)
+        # Every class is halved alike, or the softmax layer would learn to prefer some labels.
+        by_class = torch.arange(query.shape[1], device=query.device).view(self.ways, -1)
+        first, second = by_class[:, 0::2].flatten(), by_class[:, 1::2].flatten()
         examples, targets = query[:, first], query_labels[:, first]
+        if not len(second):  # The outer loss needs the only query, so phase 2 runs as at test.
+            examples, targets, second = support, labels, first
         with without_autocast(support.device):
             theta = self._first_phase(support, labels, self.ways)
             with torch.no_grad():
@@ -106,7 +109,8 @@ class Paml(Method):
     def similar(self, support: Tensor, labels: Tensor, ways: int, k: int) -> Matches:
         with without_autocast(support.device):
             theta = self._first_phase(support, labels, ways)
-            return self.memory.matches(*self._search(theta, support, labels, k))
+            found = self._search(theta, support, labels, min(k, self.memory.capacity))
+            return self.memory.matches(*found)
 
     def _first_phase(self, support: Tensor, labels: Tensor, ways: int) -> Theta:
         """Eq. 1."""
