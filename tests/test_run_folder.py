@@ -3,11 +3,13 @@ import json
 import os
 from dataclasses import replace
 
+import numpy as np
 import pytest
 from small_data import contents, patterns, quick_evaluate, quick_train, same_tensors, save_npz
 
 import uapml_ext
 from uapml_ext import Run, UapmlError
+from uapml_ext.data import ImageSet
 from uapml_ext.training.trainer import Trainer
 
 
@@ -23,6 +25,11 @@ def run(tmp_path, data):
 
 def resume(run, data=None, **given):
     return uapml_ext.train(data, run, resume=True, device="cpu", progress=False, **given)
+
+
+def split_for(config, source):
+    found = config.mixture(source, progress=False).sets[0]
+    return dict(zip(found.class_names, found.class_split, strict=True))
 
 
 def assert_same_run(first, second):
@@ -111,10 +118,33 @@ def test_resuming_with_other_data_names_it(run, data):
 def test_moved_or_grown_data_keeps_its_split(run, data):
     config, moved = Run(run).config(), data.rename(data.with_name("moved.npz"))
     assert resume(run, moved).history[-1].iteration == 2
-    for source in (moved, patterns(classes=40), replace(patterns(seed=1), name="renamed")):
-        found = config.mixture(source, progress=False).sets[0]
-        split = dict(zip(found.class_names, found.class_split, strict=True))
-        assert config.data[0].split.items() <= split.items()
+    grown = patterns(classes=40)
+    for source in (
+        moved,
+        grown,
+        replace(patterns(seed=1), name="renamed"),
+        replace(grown, name="renamed"),
+        replace(patterns(classes=15), name="part"),
+        replace(grown, class_split=("train",) * 40),
+    ):
+        split, stored = split_for(config, source), config.data[0].split
+        assert all(split[name] == stored[name] for name in split.keys() & stored.keys())
+
+
+def test_sets_of_one_name_keep_their_own_splits(tmp_path):
+    sets = [replace(patterns(kind), name="images") for kind in ("birds", "cars")]
+    config = Run(quick_train(sets, tmp_path, iterations=1).folder).config()
+    grown = replace(patterns("cars", classes=40), name="images")
+    assert config.data[1].split.items() <= split_for(config, grown).items()
+
+
+def test_numbered_classes_keep_their_split_but_lend_it_to_no_other_set(tmp_path):
+    plain = patterns()
+    numbered = ImageSet("numbered", plain.images, plain.labels.tolist(), np.arange(25))
+    config = Run(quick_train(numbered.with_split(7), tmp_path, iterations=1).folder).config()
+    assert split_for(config, numbered) == config.data[0].split
+    other = replace(patterns("other", classes=15), class_names=range(15))
+    assert tuple(split_for(config, other).values()) == other.with_split(0).class_split
 
 
 @pytest.mark.parametrize("name", ["run.json", "best.safetensors"])

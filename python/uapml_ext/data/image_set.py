@@ -43,6 +43,12 @@ class ImageSet:
     path: Path | None = None  # absolute; None for a set made in memory
 
     def __post_init__(self) -> None:
+        # A run stores its split by class name, as text, and must find each class there again.
+        object.__setattr__(self, "class_names", tuple(map(str, self.class_names)))
+        if self.class_split is not None:
+            object.__setattr__(self, "class_split", tuple(map(str, self.class_split)))
+        for name in ("images", "labels"):
+            object.__setattr__(self, name, np.asarray(getattr(self, name)))
         if problem := self._problem():
             raise UapmlError(f"{self.path or self.name}: {problem}")
 

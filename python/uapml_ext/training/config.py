@@ -49,6 +49,12 @@ class DataRecord:
         split = dict(zip(data.class_names, data.class_split or (), strict=True))
         return cls(data.name, str(data.path) if data.path else None, data.fingerprint(), split)
 
+    def resembles(self, name: str, classes: set[str]) -> bool:
+        """Whether a set is this one, to judge by names. Unrelated sets number classes alike."""
+        shared = [one for one in classes & self.split.keys() if not one.isdigit()]
+        most = 2 * len(shared) > min(len(classes), len(self.split))
+        return most or name == self.name or classes == self.split.keys()
+
 
 @dataclass(frozen=True)
 class RunConfig:
@@ -132,12 +138,13 @@ class RunConfig:
         return mixture
 
     def _split_of(self, data: ImageSet) -> dict[str, str] | None:
-        """The stored split of the set that `data` is, even if it was moved or has grown."""
+        """The stored split of the set that `data` is, even if it was moved, cut or has grown."""
         fingerprint, names = data.fingerprint(), set(data.class_names)
         matches = [record for record in self.data if record.fingerprint == fingerprint]
         matches += [record for record in self.data if record.path == str(data.path)]
-        if data.class_split is None:
-            matches += [r for r in self.data if r.split.keys() == names or r.name == data.name]
+        if set(data.class_split or ()) <= {"train"}:  # The seed would draw its test classes anew.
+            alike = [record for record in self.data if record.resembles(data.name, names)]
+            matches += sorted(alike, key=lambda record: len(names ^ record.split.keys()))
         return matches[0].split if matches else None
 
 
