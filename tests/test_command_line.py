@@ -73,6 +73,7 @@ def test_an_interrupted_run_resumes_without_its_flags(uapml, monkeypatch):
         (f"{TRAIN} --device cuda:99", "device 'cuda:99' cannot be used"),
         (f"{TRAIN} --out set.npz/run", "Not a directory"),
         (f"{TRAIN} --lr 1e30", "training diverged"),
+        (f"{TRAIN} --set hidden={2**50}", "out of memory; lower tasks"),
         ("evaluate missing", "missing holds no run"),
         ("demo --out missing/picture.png", "cannot write in"),
         ("info xyz", "no method named 'xyz'"),

@@ -144,3 +144,8 @@ def test_the_prompt_is_not_inert():
     )
     assert adapted > 0.9
     assert adapted > unmoved + 0.15
+
+
+def test_a_misspelt_setting_is_named():
+    with pytest.raises(UapmlError, match="did you mean merge"):
+        PromptedHead(8, 3, merg="shift")

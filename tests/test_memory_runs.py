@@ -122,7 +122,7 @@ def test_the_search_can_be_switched_at_test(run):
 
 
 def test_similar_tasks_are_the_latest_training_tasks_by_name(run, device):
-    found = similar_tasks(run, NEW, top=99, checkpoint="latest", device=device, progress=False)
+    found = similar_tasks(run, NEW, top=10**12, checkpoint="latest", device=device, progress=False)
     assert sorted(task.episode for task in found) == [7, 8, 9, 10, 11]
     episodes = sampler(run, "train").sample([task.episode for task in found])
     assert [task.data_set for task in found] == episodes.set_names

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from uapml_ext.errors import UapmlError
 from uapml_ext.memory import NO_MEMORY, Matches, MemorySettings, TaskMemory, pull
 from uapml_ext.ops import Adapted, inner_step, task_search
-from uapml_ext.settings import setting
+from uapml_ext.settings import check_known, setting
 
 # Squared distances, and a step's effect on the logits, grow with the features' width. With the
 # values that suit 64 features, Conv4's 1,600 at 84 px start training at a loss of 20, not 2.
@@ -88,6 +88,7 @@ class PromptedHead(nn.Module):
         self, features: int, ways: int, settings: HeadSettings | None = None, **changes: Any
     ) -> None:
         super().__init__()
+        check_known("setting", changes, HeadSettings.specs())
         self.settings = settings = replace(settings or HeadSettings(), **changes)
         self.features, self.ways = features, ways
         width, size = settings.hidden or features, settings.prompt_size
@@ -188,6 +189,7 @@ class PromptedHead(nn.Module):
         """The `k` stored tasks most like each support set, or all if there are fewer."""
         memory = self._memory()
         support, first = self._from_mean(support, labels, ways)
+        k = min(k, memory.capacity)
         return memory.matches(*self._search(first, support, labels, memory, k))
 
     def extra_repr(self) -> str:

@@ -1,6 +1,8 @@
 """The `uapml` command. Each subcommand is one call of the Python interface."""
 
+import re
 import sys
+from typing import NoReturn
 
 from uapml_ext.cli.commands import app
 from uapml_ext.errors import UapmlError
@@ -10,5 +12,15 @@ def main(arguments: list[str] | None = None) -> None:
     try:
         app(arguments, prog_name="uapml")
     except (UapmlError, OSError, MemoryError) as error:
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(1)
+        _fail(str(error))
+    except RuntimeError as error:
+        # A GPU's allocator says the first, and the CPU's the second. Only CUDA's has its own type.
+        if not re.search("out of memory|can't allocate memory", str(error)):
+            raise
+        cause = str(error).splitlines()[0]
+        _fail(f"out of memory; lower tasks, queries or image_size, or use a smaller model: {cause}")
+
+
+def _fail(message: str) -> NoReturn:
+    print(f"error: {message}", file=sys.stderr)
+    sys.exit(1)
