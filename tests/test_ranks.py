@@ -2,10 +2,10 @@
 
 import json
 import os
-import socket
 import subprocess
 import sys
 
+import loopback_torchrun
 import pytest
 import torch
 import two_ranks
@@ -16,7 +16,8 @@ from uapml_ext import Run
 from uapml_ext.backbones import BACKBONES
 from uapml_ext.data import EpisodeSampler
 
-LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
+LOOPBACK = {"GLOO_SOCKET_IFNAME": INTERFACE, "NCCL_SOCKET_IFNAME": INTERFACE}
 PATIENCE = 300
 
 
@@ -101,15 +102,13 @@ def test_an_error_on_one_rank_reaches_both(folders, name, message):
 )
 def test_torchrun_starts_the_command(tmp_path, device):
     save_npz(tmp_path / "set.npz")
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
     line = (
-        f"-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port} "
-        "-m uapml_ext train --data set.npz --out run --ways 3 --queries 2 --iterations 8 "
-        f"--val-episodes 4 --device {device}"
+        "--nproc-per-node 2 -m uapml_ext train --data set.npz --out run --ways 3 --queries 2 "
+        f"--iterations 8 --val-episodes 4 --device {device}"
     )
     options = {"cwd": tmp_path, "env": os.environ | LOOPBACK, "timeout": PATIENCE, "text": True}
-    done = subprocess.run([sys.executable, *line.split()], capture_output=True, **options)
+    command = [sys.executable, loopback_torchrun.__file__, *line.split()]
+    done = subprocess.run(command, capture_output=True, **options)
     assert done.returncode == 0, done.stderr
     assert done.stdout.count("Saved 8 iterations") == done.stderr.count("iteration 8/8") == 1
     assert quick_evaluate(tmp_path / "run").protocol["iteration"] == 8
