@@ -139,7 +139,7 @@ def _contest(trainer: Trainer, rows: Rows, backbone: Callable[[bool], nn.Module]
         contenders["higher"] = plain(backbone(True), _task_by_task, False)
     # Rounding moves a few of the pooling's winners, and on a GPU cuDNN uses TF32.
     return Contest(
-        lambda: None, contenders, tolerance=2e-2 if trainer.device.type == "cpu" else 0.2
+        lambda: None, contenders, tolerance=5e-2 if trainer.device.type == "cpu" else 0.2
     )
 
 

@@ -54,20 +54,23 @@ bool is_contiguous(const DlTensor& t) {
   return true;
 }
 
+const DlExchange* open_table(py::handle capsule) {
+  auto* table =
+      static_cast<const DlExchange*>(PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
+  if (!table) throw py::error_already_set();
+  while (table && table->major != 1) table = table->older;
+  if (!table || !table->view) {
+    throw std::runtime_error("uapml_ext: this torch does not offer DLPack 1; update uapml_ext");
+  }
+  return table;
+}
+
 // One call from Python, on the device of its first tensor. Torch's exchange table describes a
 // tensor in a tenth of the time that a capsule takes. It also supplies the stream and the working
 // memory, so torch's caching allocator and CUDA graphs know of both.
 class PythonCall final : public Context {
  public:
-  explicit PythonCall(py::handle table) {
-    torch_ = static_cast<DlExchange*>(PyCapsule_GetPointer(table.ptr(), "dlpack_exchange_api"));
-    if (!torch_) throw py::error_already_set();
-    while (torch_ && torch_->major != 1) torch_ = torch_->older;
-    if (!torch_ || !torch_->view) {
-      throw std::runtime_error("uapml_ext: this torch does not offer DLPack 1; update uapml_ext");
-    }
-    arguments.reserve(64);
-  }
+  explicit PythonCall(py::handle table) : torch_(open_table(table)) { arguments.reserve(64); }
   ~PythonCall() {
     for (DlManaged* memory : memory_) memory->deleter(memory);
   }
@@ -149,11 +152,57 @@ void launch_from_python(std::string_view op, bool backward, const py::tuple& arg
   launch(op, backward, call.arguments, call);
 }
 
+// Adds a value's type and what ops/native.py's `describe` promises. False if it cannot.
+bool append_description(std::string& key, PyObject* value, const py::tuple& tensor_types,
+                        const DlExchange* torch) {
+  const auto append = [&](auto... fields) {
+    (key.append(reinterpret_cast<const char*>(&fields), sizeof fields), ...);
+    return true;
+  };
+  append(Py_TYPE(value));
+  if (value == Py_None) return true;
+  if (PyFloat_CheckExact(value)) return append(PyFloat_AS_DOUBLE(value));
+  if (PyLong_CheckExact(value) || PyBool_Check(value)) {
+    int overflow = 0;
+    return append(PyLong_AsLongLongAndOverflow(value, &overflow)) && !overflow;
+  }
+  if (PyUnicode_CheckExact(value)) {
+    const auto text = py::cast<std::string_view>(value);
+    append(text.size());
+    key += text;
+    return true;
+  }
+  if (PyTuple_CheckExact(value)) {
+    bool described = append(PyTuple_GET_SIZE(value));
+    for (Py_ssize_t i = 0; described && i < PyTuple_GET_SIZE(value); ++i) {
+      described = append_description(key, PyTuple_GET_ITEM(value, i), tensor_types, torch);
+    }
+    return described;
+  }
+  bool plain = false;
+  for (const py::handle type : tensor_types) plain |= type.is(py::type::handle_of(value));
+  DlTensor t;
+  if (!plain || torch->view(value, &t)) {
+    PyErr_Clear();
+    return false;
+  }
+  for (int axis = 0; axis < t.dimensions; ++axis) append(t.shape[axis]);
+  return append(Index(-1), t.device_type, t.device_id, t.type_code, t.bits, t.lanes);
+}
+
+py::object describe(const py::tuple& values, const py::tuple& tensor_types, py::handle table) {
+  std::string key;
+  key.reserve(1000);
+  if (!append_description(key, values.ptr(), tensor_types, open_table(table))) return py::none();
+  return py::bytes(key);
+}
+
 }  // namespace
 }  // namespace uapml
 
 PYBIND11_MODULE(_C, module) {
   module.def("launch", &uapml::launch_from_python);
+  module.def("describe", &uapml::describe);
   module.def("instruction_sets", &uapml::cpu::instruction_sets);
   module.def("instruction_set", &uapml::cpu::instruction_set);
   module.def("set_instruction_set", &uapml::cpu::set_instruction_set);

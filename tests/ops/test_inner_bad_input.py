@@ -64,6 +64,7 @@ def zeros(*shape, **options):
     ],
 )
 def test_wrong_arguments_are_named(op, change, message):
+    op(**inner_arguments())  # so that the checks could be skipped, if the change went unseen
     with pytest.raises((ValueError, TypeError), match=message):
         op(**inner_arguments() | change)
 

@@ -1,5 +1,7 @@
 """inner_step against its twin, and the twin against autograd."""
 
+import itertools
+
 import pytest
 import torch
 from hypothesis import given
@@ -144,6 +146,18 @@ def test_a_task_alone_equals_the_task_in_a_batch(device, merge):
     batch = inner_step(**arguments)
     one = {name: arguments[name][3] for name in ("support", "labels", "query", "noise")}
     assert_identical(list(inner_step(**arguments | one)), [y[3] for y in batch])
+
+
+def test_calls_that_look_alike_use_their_own_tensors_settings_and_noise(device):
+    calls = [inner_arguments(Q=6, seed=seed, device=device) for seed in range(2)]
+    calls[0]["query"] = calls[0]["support"]
+    changes = [{}, {"lr": 0.3}, {"merge": "gate"}, {"prior": (0.2, 1.0, 3.0)}, {"noise": None}]
+    for seed, (change, arguments) in enumerate(itertools.product(changes, calls)):
+        found = []
+        for op in (inner_step, reference.inner_step):
+            torch.manual_seed(seed)
+            found.append(results(op, arguments | change))
+        assert_same(*found)
 
 
 def test_noise_comes_from_the_generator(device):

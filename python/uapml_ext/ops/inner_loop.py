@@ -2,8 +2,10 @@
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from uapml_ext.ops.fused import FusedOp
+from uapml_ext.ops.known_calls import checked
 from uapml_ext.reference.arguments import DEFAULT_PRIOR, Prior
 from uapml_ext.reference.inner_call import Adapted, InnerCall, check_call, collect
 from uapml_ext.reference.inner_loop import adapt
@@ -61,7 +63,7 @@ def inner_step(
         prior: the weight of the first of two zero-mean Gaussians, and their deviations.
         first_order: treat each step's gradient as a constant.
     """
-    call = check_call(
+    call = (check_call if is_compiling() else checked)(
         support, labels, query, head_weight, head_bias, ways, mean_scale, mu, rho, prompt_weight,
         prompt, steps, lr, prompt_lr, merge, modulation, gamma, noise, generator, prior,
         first_order,

@@ -12,6 +12,7 @@ except ImportError as error:
     ) from error
 
 _EXCHANGE_TABLE = torch.Tensor.__dlpack_c_exchange_api__
+_PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 
 
 def backend_info() -> dict[str, str | list[str]]:
@@ -27,3 +28,11 @@ def backend_info() -> dict[str, str | list[str]]:
 def launch(op: str, backward: bool, arguments: tuple[object, ...]) -> None:
     """Run a kernel on its tensors' device. Those that it writes must be contiguous."""
     _C.launch(op, backward, arguments, torch.get_num_threads(), _EXCHANGE_TABLE)
+
+
+def describe(values: tuple[object, ...]) -> bytes | None:
+    """A key that tells values apart by all but their tensors' contents and strides.
+
+    None unless each is a plain tensor, a Python number, a string, None or a tuple of these.
+    """
+    return _C.describe(values, _PLAIN_TENSORS, _EXCHANGE_TABLE)

@@ -150,7 +150,12 @@ def check_noise(
 ) -> Tensor:
     if noise is not None:
         return check.floats("noise", noise, shape)
-    if generator is None:  # the same numbers as torch.randn, in half the time
-        return check.first.new_empty(size=shape, dtype=check.dtype).normal_()
+    if generator is None:
+        return draw_noise(check.first, shape, check.dtype)
     drawn = torch.randn(shape, generator=generator, dtype=check.dtype, device=generator.device)
     return drawn.to(check.device)
+
+
+def draw_noise(like: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """The same numbers as torch.randn, in half the time."""
+    return like.new_empty(size=shape, dtype=dtype).normal_()
