@@ -61,7 +61,7 @@ void run_teams(const Problem<T>& problem, Context& context) {
   Launch<Problem<T>> launch{problem, work.items, group,
                             static_cast<char*>(context.allocate(teams * measure.used())),
                             measure.used()};
-  cpu::run_teams(threads, teams, run_member<Problem, T>, &launch);
+  cpu::run_teams(context.threads, threads, teams, run_member<Problem, T>, &launch);
 }
 
 template <class Problem>

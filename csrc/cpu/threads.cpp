@@ -16,16 +16,19 @@ struct alignas(kCacheLine) Barrier {
   std::atomic<unsigned> round{0};
 };
 
-void run_teams([[maybe_unused]] int threads, [[maybe_unused]] int teams,
+void run_teams([[maybe_unused]] int pool, [[maybe_unused]] int threads, [[maybe_unused]] int teams,
                void (*body)(const Member&, void*), void* data) {
 #ifdef _OPENMP
   // One thread stays out of OpenMP, which hangs in a forked DataLoader worker.
   if (threads > 1) {
     std::vector<Barrier> barriers(teams);
-#pragma omp parallel num_threads(threads)
+    // The whole pool, even if some of it stays idle: GCC's runtime ends the threads that a region
+    // leaves out, and torch's next op would have to start them again.
+#pragma omp parallel num_threads(pool)
     {
       // OpenMP may grant fewer threads than it was asked for.
-      const int granted = omp_get_num_threads(), count = std::min(teams, granted);
+      const int granted = std::min(threads, omp_get_num_threads()),
+                count = std::min(teams, granted);
       const int size = granted / count, team = omp_get_thread_num() / size;
       if (team < count)
         body({team, count, omp_get_thread_num() % size, size, &barriers[team]}, data);

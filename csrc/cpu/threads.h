@@ -13,8 +13,8 @@ struct Member {
   Barrier* barrier;
 };
 
-// Calls body(member, data) on each of `threads` threads, in at most `teams` teams.
-void run_teams(int threads, int teams, void (*body)(const Member&, void*), void* data);
+// Calls body(member, data) on `threads` of torch's `pool` threads, in at most `teams` teams.
+void run_teams(int pool, int threads, int teams, void (*body)(const Member&, void*), void* data);
 
 void wait_for_team(const Member& member);
 

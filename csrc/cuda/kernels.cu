@@ -8,7 +8,6 @@
 #include UAPML_PART_HEADER
 
 namespace uapml::cuda {
-namespace {
 
 constexpr int kThreads = 256;
 
@@ -16,12 +15,14 @@ struct DeviceBlock {
   __device__ static int rank() { return threadIdx.x; }
   __device__ static int size() { return blockDim.x; }
   __device__ static void sync() { __syncthreads(); }
-  [[maybe_unused]] __device__ static void sync_warp() { __syncwarp(); }
+  __device__ static void sync_warp() { __syncwarp(); }
   template <class T>
   __device__ static T exchange(T value, int mask) {
     return __shfl_xor_sync(0xffffffffu, value, mask);
   }
 };
+
+namespace {
 
 // Scratch memory is shared memory, unless `workspace` is given.
 template <class Problem>

@@ -1,6 +1,8 @@
 """inner_step against its twin, and the twin against autograd."""
 
 import itertools
+import os
+from pathlib import Path
 
 import pytest
 import torch
@@ -191,3 +193,17 @@ def test_memory_without_gradients_does_not_grow_with_the_steps(set_threads):
     set_threads(1)
     few, many = (inner_arguments(steps=steps) for steps in (1, 1000))
     assert allocated_bytes(inner_step, few) == allocated_bytes(inner_step, many)
+
+
+@pytest.mark.skipif(not Path("/proc/self/task").exists(), reason="reads Linux's list of threads")
+def test_a_call_on_few_threads_leaves_torchs_thread_pool_alone(set_threads):
+    set_threads(6)
+    arguments, work = inner_arguments(B=2, N=25, Q=75, H=128), torch.zeros(1 << 20)
+
+    def threads_after_torch():
+        work.add_(1)
+        return set(os.listdir("/proc/self/task"))
+
+    before = threads_after_torch()
+    inner_step(**arguments)
+    assert threads_after_torch() <= before
