@@ -1,12 +1,14 @@
 """Small data sets and runs, which train in a fraction of a second."""
 
 import numpy as np
+import pytest
 import torch
 from PIL import Image
 from safetensors.torch import load_file
 
 import uapml_ext
 from uapml_ext.data import ImageSet
+from uapml_ext.training.trainer import Trainer
 
 QUICK = {
     "ways": 3,
@@ -48,6 +50,21 @@ def save_image(path, image, **options):
 
 def quick_train(data, out, **changes):
     return uapml_ext.train(data, out, **{**QUICK, **changes})
+
+
+def interrupted_train(stop, data, out, **changes):
+    """`quick_train`, with Ctrl-C just before iteration `stop`."""
+    step = Trainer.step
+
+    def interrupted(trainer, iteration):
+        if iteration == stop:
+            raise KeyboardInterrupt
+        return step(trainer, iteration)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Trainer, "step", interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            quick_train(data, out, **changes)
 
 
 def quick_evaluate(run, data=None, **changes):

@@ -18,3 +18,9 @@ def test_the_examples_of_the_ops_run():
 
 def test_the_example_in_the_readme_runs():
     assert run_examples("README.md")["head"].rho.grad.abs().sum() > 0
+
+
+def test_the_python_examples_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run_examples("docs/python.md")
+    assert (tmp_path / "run" / "best.safetensors").exists()

@@ -108,10 +108,3 @@ def test_the_docs_name_every_setting():
     for method in METHODS.values():
         for name in method.settings_type.specs():
             assert f"`{name}`" in methods
-
-
-def test_the_python_examples_run(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    examples = re.findall(r"```python\n(.*?)```", (DOCS / "python.md").read_text(), re.DOTALL)
-    exec("\n".join(examples), {})
-    assert (tmp_path / "run" / "best.safetensors").exists()

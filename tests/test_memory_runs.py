@@ -5,7 +5,14 @@ from dataclasses import asdict, replace
 
 import pytest
 import torch
-from small_data import patterns, quick_evaluate, quick_train, same_tensors, save_folder
+from small_data import (
+    interrupted_train,
+    patterns,
+    quick_evaluate,
+    quick_train,
+    same_tensors,
+    save_folder,
+)
 
 from uapml_ext import Run, UapmlError, ops, similar_tasks
 from uapml_ext.cli import main
@@ -13,7 +20,6 @@ from uapml_ext.data import Episodes, EpisodeSampler
 from uapml_ext.memory import TaskMemory
 from uapml_ext.progress import bars
 from uapml_ext.training.scoring import episode_accuracies
-from uapml_ext.training.trainer import Trainer
 
 GREY = patterns("grey")
 AWKWARD = replace(
@@ -46,18 +52,8 @@ def memory_of(model):
     return next(module for module in model.modules() if isinstance(module, TaskMemory))
 
 
-def test_a_resumed_run_equals_an_unbroken_one(run, settings, tmp_path, monkeypatch):
-    step = Trainer.step
-
-    def stopping(trainer, iteration):
-        if iteration == 5:
-            raise KeyboardInterrupt
-        return step(trainer, iteration)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(Trainer, "step", stopping)
-        with pytest.raises(KeyboardInterrupt):
-            quick_train(SETS, tmp_path, **settings)
+def test_a_resumed_run_equals_an_unbroken_one(run, settings, tmp_path):
+    interrupted_train(5, SETS, tmp_path, **settings)
     assert memory_of(Run(tmp_path).model("latest")).seen == 8
     quick_train(SETS, tmp_path, resume=True, **settings)
     assert same_tensors(run / "latest.safetensors", tmp_path / "latest.safetensors")

@@ -9,12 +9,18 @@ from dataclasses import asdict
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from small_data import patterns, quick_evaluate, quick_train, same_tensors, save_npz
+from small_data import (
+    interrupted_train,
+    patterns,
+    quick_evaluate,
+    quick_train,
+    same_tensors,
+    save_npz,
+)
 
 import uapml_ext
 from uapml_ext import Run, UapmlError
 from uapml_ext.backbones import Pretrained, is_pretrained
-from uapml_ext.training.trainer import Trainer
 
 MEAN, DEVIATION = [0.4, 0.5, 0.6], [0.2, 0.3, 0.25]
 
@@ -74,20 +80,10 @@ def test_a_frozen_run_evaluates_in_a_new_process_without_the_weights(save_model,
 
 
 @pytest.mark.parametrize(("freeze", "stop"), [(None, 1), (None, 3), (False, 3)])
-def test_a_resumed_run_equals_an_unbroken_one(save_model, tmp_path, monkeypatch, freeze, stop):
+def test_a_resumed_run_equals_an_unbroken_one(save_model, tmp_path, freeze, stop):
     given = {"backbone": save_model("test_resnet")[0], "freeze": freeze, "val_episodes": 0}
     quick_train(patterns(), "whole", **given)
-    step = Trainer.step
-
-    def interrupted(trainer, iteration):
-        if iteration == stop:
-            raise KeyboardInterrupt
-        return step(trainer, iteration)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(Trainer, "step", interrupted)
-        with pytest.raises(KeyboardInterrupt):
-            quick_train(patterns(), "broken", **given)
+    interrupted_train(stop, patterns(), "broken", **given)
     quick_train(patterns(), "broken", resume=True, **given)
     assert same_tensors("whole/latest.safetensors", "broken/latest.safetensors")
 

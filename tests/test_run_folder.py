@@ -5,12 +5,19 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from small_data import contents, patterns, quick_evaluate, quick_train, same_tensors, save_npz
+from small_data import (
+    contents,
+    interrupted_train,
+    patterns,
+    quick_evaluate,
+    quick_train,
+    same_tensors,
+    save_npz,
+)
 
 import uapml_ext
 from uapml_ext import Run, UapmlError
 from uapml_ext.data import ImageSet
-from uapml_ext.training.trainer import Trainer
 
 
 @pytest.fixture
@@ -46,19 +53,9 @@ def assert_same_run(first, second):
 
 
 @pytest.mark.parametrize(("recipe", "stop"), [("default", 1), ("default", 3), ("paper", 5)])
-def test_a_resumed_run_equals_an_unbroken_one(tmp_path, data, monkeypatch, recipe, stop):
+def test_a_resumed_run_equals_an_unbroken_one(tmp_path, data, recipe, stop):
     quick_train(data, tmp_path / "whole", recipe=recipe)
-    step = Trainer.step
-
-    def interrupted(trainer, iteration):
-        if iteration == stop:
-            raise KeyboardInterrupt
-        return step(trainer, iteration)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(Trainer, "step", interrupted)
-        with pytest.raises(KeyboardInterrupt):
-            quick_train(data, tmp_path / "broken", recipe=recipe)
+    interrupted_train(stop, data, tmp_path / "broken", recipe=recipe)
     resume(tmp_path / "broken")
     assert_same_run(tmp_path / "whole", tmp_path / "broken")
 

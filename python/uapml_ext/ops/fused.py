@@ -15,7 +15,7 @@ from torch._C._functorch import is_legacy_batchedtensor
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
-from uapml_ext.ops.native import launch
+from uapml_ext.ops.native import PLAIN_TENSORS, launch
 from uapml_ext.reference.arguments import Prior
 
 _LIBRARY = torch.library.Library("uapml_ext", "FRAGMENT")
@@ -29,7 +29,7 @@ _SCHEMA_TYPES = {
     float | None: "float?",
     Prior: "float[]",
 }
-_PLAIN = frozenset((Tensor, torch.nn.Parameter, type(None)))
+_PLAIN = frozenset((*PLAIN_TENSORS, type(None)))
 
 Outputs = tuple[Tensor, ...]
 Optionals = Sequence[Tensor | None]

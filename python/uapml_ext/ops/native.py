@@ -12,7 +12,8 @@ except ImportError as error:
     ) from error
 
 _EXCHANGE_TABLE = torch.Tensor.__dlpack_c_exchange_api__
-_PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
+# Any other subclass of Tensor may have to see each op.
+PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 
 
 def backend_info() -> dict[str, str | list[str]]:
@@ -35,4 +36,4 @@ def describe(values: tuple[object, ...]) -> bytes | None:
 
     None unless each is a plain tensor, a Python number, a string, None or a tuple of these.
     """
-    return _C.describe(values, _PLAIN_TENSORS, _EXCHANGE_TABLE)
+    return _C.describe(values, PLAIN_TENSORS, _EXCHANGE_TABLE)
