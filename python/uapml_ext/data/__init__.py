@@ -4,6 +4,7 @@ from uapml_ext.data.episodes import Batch, Episodes, EpisodeSampler
 from uapml_ext.data.image_set import ImageSet
 from uapml_ext.data.loading import Source, load_set, load_sets
 from uapml_ext.data.mixture import Mixture
+from uapml_ext.data.rotations import with_rotations
 
 __all__ = [
     "Batch",
@@ -14,4 +15,5 @@ __all__ = [
     "Source",
     "load_set",
     "load_sets",
+    "with_rotations",
 ]

@@ -40,7 +40,8 @@ class ImageSet:
     labels: Indices = field(repr=False)  # [n], into class_names
     class_names: tuple[str, ...] = field(repr=False)
     class_split: tuple[str, ...] | None = field(default=None, repr=False)  # one of SPLITS a class
-    path: Path | None = None  # absolute; None for a set made in memory
+    path: Path | None = None  # absolute; None for a set made in memory, or fetched
+    origin: str | None = None  # how a set that was loaded by name is spelled
 
     def __post_init__(self) -> None:
         # A run stores its split by class name, as text, and must find each class there again.
@@ -52,6 +53,16 @@ class ImageSet:
         if problem := self._problem():
             raise UapmlError(f"{self.path or self.name}: {problem}")
 
+    @property
+    def source(self) -> str | None:
+        """What loads this set again, from any working folder."""
+        return self.origin or (str(self.path) if self.path else None)
+
+    @property
+    def upright(self) -> "ImageSet":
+        """This set without the classes that `with_rotations` added."""
+        return self
+
     def with_split(
         self, seed: int, known: Mapping[str, str] | None = None, *, min_held_out: int = 0
     ) -> Self:
@@ -61,6 +72,12 @@ class ImageSet:
         classes gives up a fifth of its training classes. More follow, by the seed, until test and
         validation have `min_held_out` each. Classes in `known` go where it says.
         """
+        split = replace(self, class_split=self._split(seed, known or {}, min_held_out))
+        if "_fingerprint" in vars(self):  # It does not cover the split, and reads every pixel.
+            vars(split)["_fingerprint"] = self._fingerprint
+        return split
+
+    def _split(self, seed: int, known: Mapping[str, str], min_held_out: int) -> tuple[str, ...]:
         split = np.array(self.class_split or ["train"] * len(self.class_names), dtype=object)
         pool = np.random.default_rng(seed).permutation(np.flatnonzero(split == "train"))
         if len(pool) == len(split):
@@ -72,7 +89,7 @@ class ImageSet:
             missing = max(min_held_out - np.count_nonzero(split == held_out), 0)
             split[pool[split[pool] == "train"][:missing]] = held_out
         chosen = zip(self.class_names, split, strict=True)
-        return replace(self, class_split=tuple((known or {}).get(name, s) for name, s in chosen))
+        return tuple(known.get(name, drawn) for name, drawn in chosen)
 
     def fingerprint(self) -> str:
         """A digest of the pixels, labels and class names."""

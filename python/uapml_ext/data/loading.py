@@ -11,6 +11,8 @@ from uapml_ext.data.arrays import ImageArrays
 from uapml_ext.data.folders import ImageFiles
 from uapml_ext.data.image_set import ImageSet
 from uapml_ext.data.images import resized
+from uapml_ext.data.rotations import with_rotations
+from uapml_ext.data.spelling import Spelling
 from uapml_ext.errors import UapmlError
 
 Source = str | os.PathLike[str] | ImageSet
@@ -56,10 +58,26 @@ class _InMemory:
         return replace(self.data, images=resized(self.data.name, self.data.images, size, show))
 
 
+@dataclass
+class _Rotated:
+    reader: _Reader
+
+    def own_size(self) -> int:
+        return self.reader.own_size()
+
+    def load(self, size: int, show: bool) -> ImageSet:
+        return with_rotations(self.reader.load(size, show))
+
+
 def _reader(source: Source, resources: ExitStack) -> _Reader:
     if isinstance(source, ImageSet):
         return _InMemory(source)
-    path = Path(os.path.abspath(Path(source).expanduser()))
+    spelling = Spelling.of(source)
+    reader = _files(spelling.path, resources)
+    return _Rotated(reader) if spelling.rotations else reader
+
+
+def _files(path: Path, resources: ExitStack) -> _Reader:
     if not path.exists():
         raise UapmlError(f"{path} does not exist; name a folder, a zip or an .npz file as data")
     if path.suffix.lower() == ".npz" and path.is_file():

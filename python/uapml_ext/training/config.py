@@ -7,6 +7,7 @@ from typing import Any, Self
 from uapml_ext.backbones import Frozen, build_backbone, is_pretrained
 from uapml_ext.backbones.pretrained import default_size, portable
 from uapml_ext.data import ImageSet, Mixture, Source, load_sets
+from uapml_ext.data.rotations import ROTATIONS, TURNS
 from uapml_ext.errors import UapmlError
 from uapml_ext.methods import Method, method_named
 from uapml_ext.settings import Settings, check_known
@@ -47,7 +48,16 @@ class DataRecord:
     @classmethod
     def of(cls, data: ImageSet) -> Self:
         split = dict(zip(data.class_names, data.class_split or (), strict=True))
-        return cls(data.name, str(data.path) if data.path else None, data.fingerprint(), split)
+        return cls(data.name, data.source, data.fingerprint(), split)
+
+    @property
+    def upright(self) -> Self:
+        """This record without the classes that rotations added."""
+        if not self.name.endswith(ROTATIONS):
+            return self
+        split = {name: part for name, part in self.split.items() if not name.endswith(TURNS[1:])}
+        name, path = self.name.removesuffix(ROTATIONS), self.path
+        return replace(self, name=name, path=path and path.removesuffix(ROTATIONS), split=split)
 
     def resembles(self, name: str, classes: set[str]) -> bool:
         """Whether a set is this one, to judge by names. Unrelated sets number classes alike."""
@@ -139,11 +149,12 @@ class RunConfig:
 
     def _split_of(self, data: ImageSet) -> dict[str, str] | None:
         """The stored split of the set that `data` is, even if it was moved, cut or has grown."""
-        fingerprint, names = data.fingerprint(), set(data.class_names)
-        matches = [record for record in self.data if record.fingerprint == fingerprint]
-        matches += [record for record in self.data if record.path == str(data.path)]
+        matches = [record for record in self.data if record.fingerprint == data.fingerprint()]
+        data, records = data.upright, [record.upright for record in self.data]
+        matches += [record for record in records if data.source and record.path == data.source]
+        names = set(data.class_names)
         if set(data.class_split or ()) <= {"train"}:  # The seed would draw its test classes anew.
-            alike = [record for record in self.data if record.resembles(data.name, names)]
+            alike = [record for record in records if record.resembles(data.name, names)]
             matches += sorted(alike, key=lambda record: len(names ^ record.split.keys()))
         return matches[0].split if matches else None
 
