@@ -1,10 +1,13 @@
 """Pretrained networks from timm, which is imported only when one is asked for."""
 
+import json
 import math
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -13,9 +16,21 @@ from torch.nn.functional import normalize
 from uapml_ext.errors import UapmlError
 
 _FOLDER = "local-dir:"
+_DESCRIBED = "described:"
 _EXAMPLE = "resnet18.a1_in1k"
 # A few models were last trained at twice this side or more, which costs far more than it gains.
 _LARGEST_DEFAULT_SIZE = 224
+
+
+class _Description(NamedTuple):
+    """All that building a model takes, but its weights."""
+
+    architecture: str
+    arguments: dict[str, Any]
+    input_size: list[int]
+    fixed_input_size: bool
+    mean: list[float]
+    std: list[float]
 
 
 class Pretrained(nn.Module):
@@ -34,11 +49,10 @@ class Pretrained(nn.Module):
 
     def __init__(self, name: str, image_size: int, weights: bool = True) -> None:
         super().__init__()
-        self.name, config = name, _config(name)
-        sized = {"img_size": image_size} if config.get("fixed_input_size") else {}
-        self.model = _create(name, pretrained=weights, **sized)
-        self.register_buffer("mean", torch.tensor(config["mean"]).view(-1, 1, 1))
-        self.register_buffer("deviation", torch.tensor(config["std"]).view(-1, 1, 1))
+        self.name, description = name, _describe(name)
+        self.model = _create(name, description, image_size, weights)
+        self.register_buffer("mean", torch.tensor(description.mean).view(-1, 1, 1))
+        self.register_buffer("deviation", torch.tensor(description.std).view(-1, 1, 1))
         self.to(memory_format=torch.channels_last)
 
     def forward(self, images: Tensor) -> Tensor:
@@ -50,7 +64,7 @@ class Pretrained(nn.Module):
 
 def default_size(name: str) -> int:
     """The side of the images that a model was trained on, or 224 if that is less."""
-    return min(_config(name)["input_size"][-1], _LARGEST_DEFAULT_SIZE)
+    return min(_describe(name).input_size[-1], _LARGEST_DEFAULT_SIZE)
 
 
 def portable(name: str) -> str:
@@ -60,24 +74,37 @@ def portable(name: str) -> str:
     return _FOLDER + os.path.abspath(os.path.expanduser(name.removeprefix(_FOLDER)))
 
 
+def standalone(name: str) -> str:
+    """A name that builds the same network, without weights, and reads no file or address."""
+    return _DESCRIBED + json.dumps(_describe(name)._asdict())
+
+
+def is_standalone(name: str) -> bool:
+    return name.startswith(_DESCRIBED)
+
+
 def check_name(name: str, built_in: list[str]) -> None:
     """Refuse a name that is not timm's, without the network."""
+    own = f"choose from {', '.join(built_in)}, or " if built_in else ""
     try:
         import timm
     except ImportError as error:
         raise UapmlError(
-            f"there is no backbone named {name!r} without timm; choose from {', '.join(built_in)}, "
-            "or for pretrained ones run: pip install 'uapml_ext[vision]'"
+            f"{_shown(name)} needs timm; {own}run: pip install 'uapml_ext[vision]'"
         ) from error
     known, name = timm.list_pretrained(), _timm_name(name)
     if ":" in name or name in known or timm.is_model_pretrained(name):
         return
     nearest = get_close_matches(name, [*built_in, *known], n=1, cutoff=0.5)
-    choices = f"choose from {', '.join(built_in)}, or a pretrained timm model such as {_EXAMPLE}"
+    choices = f"{own}name a pretrained timm model such as {_EXAMPLE}"
     raise UapmlError(
         f"there is no backbone named {name!r}; "
         + (f"did you mean {nearest[0]}?" if nearest else choices)
     )
+
+
+def _shown(name: str) -> str:
+    return "the saved backbone" if is_standalone(name) else f"the backbone {name!r}"
 
 
 def _timm_name(name: str) -> str:
@@ -86,21 +113,49 @@ def _timm_name(name: str) -> str:
 
 
 @cache
-def _config(name: str) -> dict[str, Any]:
-    # The result is cached, so building this model must not move the caller's generator.
-    with torch.random.fork_rng([]):
-        return _create(name, pretrained=False).pretrained_cfg
+def _describe(name: str) -> _Description:
+    import timm.models
+    from timm.models._hub import load_model_config_from_hf, load_model_config_from_path
+
+    with _loading(name):
+        if is_standalone(name):
+            return _Description(**json.loads(name.removeprefix(_DESCRIBED)))
+        source, place = timm.models.parse_model_name(_timm_name(name))
+        if source:
+            load = load_model_config_from_hf if source == "hf-hub" else load_model_config_from_path
+            config, architecture, arguments = load(place)
+        else:
+            config, architecture, arguments = vars(timm.get_pretrained_cfg(place)), place, {}
+        config = vars(timm.models.PretrainedCfg()) | config
+        return _Description(architecture, arguments, *map(config.get, _Description._fields[2:]))
 
 
-def _create(name: str, **options: Any) -> Any:
-    import timm
+def _create(name: str, description: _Description, image_size: int, weights: bool) -> Any:
+    import timm.models
 
+    sized = {"img_size": image_size} if description.fixed_input_size else {}
+    options: dict[str, Any] = {"num_classes": 0, **sized}
+    with _loading(name):
+        if not is_standalone(name):
+            return timm.create_model(_timm_name(name), pretrained=weights, **options)
+        if weights:
+            raise ValueError("a description has no weights")
+        # Not create_model: a saved file could give it a checkpoint to unpickle, or an address.
+        build = timm.model_entrypoint(timm.models.get_arch_name(description.architecture))
+        return build(pretrained=False, **description.arguments | options)
+
+
+@contextmanager
+def _loading(name: str) -> Iterator[None]:
     try:
-        return timm.create_model(_timm_name(name), num_classes=0, **options)
+        yield
     except Exception as error:  # timm, the Hub's client and the network raise many kinds.
         cause = (str(error).strip() or repr(error)).splitlines()[0]
-        raise UapmlError(
-            f"cannot load the backbone {name!r} ({cause}); its first use needs huggingface.co, so "
-            "check the name and the network, or put the model's config.json and "
-            f"model.safetensors in a folder and name it as {_FOLDER}FOLDER"
-        ) from error
+        remedy = (
+            "upgrade timm, or fit the model again"
+            if is_standalone(name)
+            else "its first use needs huggingface.co, so check the name and the network, or put "
+            f"the model's config.json and model.safetensors in a folder and name it as {_FOLDER}"
+            "FOLDER"
+        )
+        raise UapmlError(f"cannot load {_shown(name)} ({cause}); {remedy}") from error
