@@ -149,3 +149,15 @@ def test_the_prompt_is_not_inert():
 def test_a_misspelt_setting_is_named():
     with pytest.raises(UapmlError, match="did you mean merge"):
         PromptedHead(8, 3, merg="shift")
+
+
+def test_without_bayes_the_prompt_is_a_point_with_no_kl_or_modulation():
+    point = PromptedHead(8, 3, bayes=False, sample_at_test=True)
+    unmodulated = PromptedHead(8, 3, modulation="none").eval()
+    unmodulated.load_state_dict(point.state_dict())
+    inputs = task()
+    for training in (True, False):
+        adapted = point.train(training)(*inputs)
+        assert torch.equal(adapted.logits, unmodulated(*inputs).logits)
+        assert not adapted.kl.any()
+    assert not torch.equal(adapted.prompt[0], point.mu)

@@ -33,6 +33,9 @@ class HeadSettings(MemorySettings):
     prompt_init: Literal["unit", "linear"] = setting(
         "unit", "Draw prompt_weight from N(0, 1/P), or as nn.Linear on [features, prompt] does."
     )
+    bayes: bool = setting(
+        True, "Learn a posterior over the prompt; false learns a point, with no KL or modulation."
+    )
     rho_init: float = setting(-2.0, "Initial rho; the posterior's deviation is softplus(rho).")
     prior_weight: float = setting(0.5, "Weight of the prior's narrow Gaussian.", least=0, most=1)
     prior_narrow: float = setting(1.0, "Deviation of the prior's narrow Gaussian.", least=1e-6)
@@ -141,7 +144,7 @@ class PromptedHead(nn.Module):
         if projection is not None:
             support = projection(support)
             query = None if query is None else projection(query)
-        sample = self.training or self.settings.sample_at_test
+        sample = self.settings.bayes and (self.training or self.settings.sample_at_test)
         if memory is None:
             return self._adapt(support, labels, query, ways, sample, generator)
 
@@ -292,6 +295,8 @@ def _options(settings: HeadSettings, width: int, modulation: str) -> dict[str, A
         "first_order": settings.first_order,
     }
     if settings.prompt_size:
+        if not settings.bayes and modulation != "frozen":
+            modulation = "none"
         gain = {"frozen": 0.0, "soft": settings.soft_gain}.get(modulation, 1.0)
         options.update(
             prompt_lr=gain * settings.prompt_lr,
