@@ -1,6 +1,7 @@
 """Networks that map images [n, channels, H, W] to features [n, features]."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import nn
@@ -9,12 +10,15 @@ from uapml_ext.backbones.conv4 import Conv4
 from uapml_ext.backbones.frozen import Frozen
 from uapml_ext.backbones.paml_conv import PamlConv
 from uapml_ext.backbones.pretrained import Pretrained, check_name
+from uapml_ext.backbones.resnet12 import WIDE, ResNet12
 from uapml_ext.errors import UapmlError
 
 # These start from random weights. Any other name is a pretrained model's.
 BACKBONES: dict[str, Callable[[int], nn.Module]] = {
     "conv4": Conv4,
     "paml-conv": PamlConv,
+    "resnet12": ResNet12,
+    "resnet12-wide": partial(ResNet12, widths=WIDE),
 }
 
 __all__ = [
@@ -23,6 +27,7 @@ __all__ = [
     "Frozen",
     "PamlConv",
     "Pretrained",
+    "ResNet12",
     "build_backbone",
     "is_pretrained",
 ]

@@ -1,0 +1,51 @@
+"""ANIL, from Raghu et al., "Rapid Learning or Feature Reuse?".
+
+MAML in which the head alone adapts: `inner_step` without a prompt.
+"""
+
+from dataclasses import dataclass
+
+from torch import Tensor, nn
+
+from uapml_ext.data import Batch
+from uapml_ext.methods.base import Method, Outcome
+from uapml_ext.methods.descent import check_ways, query_loss
+from uapml_ext.ops import inner_step
+from uapml_ext.settings import Settings, setting
+
+
+@dataclass(frozen=True, kw_only=True)
+class AnilSettings(Settings):
+    inner_steps: int = setting(5, "Gradient steps on each support set.", least=0, at_test=True)
+    inner_lr: float = setting(0.1, "The head's inner rate.", least=0, at_test=True)
+    first_order: bool = setting(False, "Treat each inner gradient as a constant.")
+
+
+class Anil(Method):
+    settings_type = AnilSettings
+
+    def __init__(
+        self, backbone: nn.Module, features: int, ways: int, settings: AnilSettings
+    ) -> None:
+        super().__init__(backbone, features, ways, settings)
+        self.settings, self.head = settings, nn.Linear(features, ways)
+
+    def forward(self, batch: Batch) -> Outcome:
+        support, labels, query, query_labels = self.embed_batch(batch)
+        logits = self.predict(support, labels, query, self.head.out_features)
+        return Outcome(query_loss(logits, query_labels), logits)
+
+    def predict(self, support: Tensor, labels: Tensor, query: Tensor, ways: int) -> Tensor:
+        check_ways(ways, self.head.out_features)
+        logits = inner_step(
+            support,
+            labels,
+            query,
+            head_weight=self.head.weight,
+            head_bias=self.head.bias,
+            steps=self.settings.inner_steps,
+            lr=self.settings.inner_lr,
+            first_order=self.settings.first_order,
+        ).logits
+        assert logits is not None
+        return logits

@@ -1,0 +1,53 @@
+"""ProtoNet, from Snell et al., "Prototypical Networks for Few-shot Learning".
+
+A logit is minus k times the squared distance to a class's mean. Less a constant for each query,
+that is the head that `inner_step` starts from, and no step follows.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from uapml_ext.data import Batch
+from uapml_ext.methods.base import Method, Outcome
+from uapml_ext.methods.descent import query_loss
+from uapml_ext.ops import inner_step
+from uapml_ext.settings import Settings, setting
+
+# Squared distances grow with the features' width.
+_SCALE_TIMES_WIDTH = 8.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProtoNetSettings(Settings):
+    mean_scale: float | None = setting(
+        None, "Initial scale k of the squared distances; unset is 8 / width.", least=1e-12
+    )
+    learn_scale: bool = setting(True, "Learn k in the outer loop.")
+
+
+class ProtoNet(Method):
+    settings_type = ProtoNetSettings
+    recipes: ClassVar[Mapping[str, Mapping[str, Any]]] = {"default": {}}
+
+    def __init__(
+        self, backbone: nn.Module, features: int, ways: int, settings: ProtoNetSettings
+    ) -> None:
+        super().__init__(backbone, features, ways, settings)
+        self.ways, scale = ways, settings.mean_scale or _SCALE_TIMES_WIDTH / features
+        self.log_scale = nn.Parameter(torch.tensor(math.log(scale)), settings.learn_scale)
+
+    def forward(self, batch: Batch) -> Outcome:
+        support, labels, query, query_labels = self.embed_batch(batch)
+        logits = self.predict(support, labels, query, self.ways)
+        return Outcome(query_loss(logits, query_labels), logits)
+
+    def predict(self, support: Tensor, labels: Tensor, query: Tensor, ways: int) -> Tensor:
+        scale = self.log_scale.exp()
+        logits = inner_step(support, labels, query, ways=ways, mean_scale=scale, steps=0).logits
+        assert logits is not None
+        return logits

@@ -1,0 +1,136 @@
+"""A backbone and a linear head, as a function of each task's own copy of their weights."""
+
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import batch_norm
+from torch.overrides import TorchFunctionMode
+
+from uapml_ext.backbones import Frozen
+from uapml_ext.errors import UapmlError
+from uapml_ext.methods import task_conv4
+
+# Values of input that adapt together. A CPU is fastest within its cache, and a GPU when it is full.
+_VALUES_AT_ONCE = 2**17
+_GPU_FACTOR = 32
+
+
+class TaskNetwork:
+    """A task's weights, theta, are one vector of all the parameters that require a gradient."""
+
+    def __init__(self, backbone: nn.Module, head: nn.Linear) -> None:
+        self._backbone, self._head = backbone, head
+
+    @property
+    def frozen(self) -> bool:
+        """Whether examples are a frozen backbone's features, so that only the head is left."""
+        return isinstance(self._backbone, Frozen)
+
+    def parameters(self) -> dict[str, Tensor]:
+        """The backbone's, unless it is frozen as a whole, and then the head's."""
+        body = () if self.frozen else self._backbone.named_parameters()
+        return dict([*body, *self._head.named_parameters("task_head")])
+
+    def flatten(self, values: Iterable[Tensor] | None = None) -> Tensor:
+        """Theta's starting point; or `values`, shaped like the parameters, laid out as theta is."""
+        parameters = self.parameters().values()
+        parts = [
+            # Filters are kept channels-last, as the convolutions want them.
+            (value.movedim(1, -1) if value.dim() == 4 else value).flatten()
+            for value, parameter in zip(values or parameters, parameters, strict=True)
+            if parameter.requires_grad
+        ]
+        if not parts:
+            raise UapmlError("every parameter is frozen; let at least one require a gradient")
+        return torch.cat(parts)
+
+    def unflatten(self, theta: Tensor) -> dict[str, Tensor]:
+        """Each parameter as [B, ...]. Tasks share the frozen ones."""
+        parameters, weights = self.parameters(), {}
+        parts = iter(theta.split([p.numel() for p in parameters.values() if p.requires_grad], 1))
+        for name, one in parameters.items():
+            if not one.requires_grad:
+                weights[name] = one.expand(len(theta), *one.shape)
+            elif one.dim() == 4:
+                weights[name] = next(parts).view(-1, *one.movedim(1, -1).shape).movedim(-1, 2)
+            else:
+                weights[name] = next(parts).view(-1, *one.shape)
+        return weights
+
+    def tasks_at_once(self, support: Tensor, query: Tensor) -> int:
+        """How many tasks it pays to adapt together, within a bounded memory."""
+        if not (self.frozen or task_conv4.is_plain_conv4(self._backbone)):
+            return 1
+        values = _VALUES_AT_ONCE * (1 if support.is_cpu else _GPU_FACTOR)
+        return max(values // (support[0].numel() + query[0].numel()), 1)
+
+    def logits(self, theta: Tensor, x: Tensor, share: Tensor | None, twice: bool = False) -> Tensor:
+        """Logits [B, n, ways] of examples [B, n, ...] under weights [B, size].
+
+        Batch norm takes its statistics from each task's first N examples, weighted by `share`
+        [B, N], or from all alike if that is None. `twice` allows for a second derivative.
+        """
+        weights = self.unflatten(theta)
+        weight, bias = weights.pop("task_head.weight"), weights.pop("task_head.bias")
+        if task_conv4.is_plain_conv4(self._backbone):
+            x = task_conv4.features(self._backbone, weights, x, share, twice)
+        elif not self.frozen:
+            x = self._task_by_task(weights, x, share, twice)
+        return torch.baddbmm(bias.unsqueeze(1), x, weight.mT)
+
+    def _task_by_task(
+        self, weights: Mapping[str, Tensor], images: Tensor, share: Tensor | None, twice: bool
+    ) -> Tensor:
+        features = []
+        with ExitStack() as stack:
+            if twice:  # Fused attention has no second derivative.
+                stack.enter_context(sdpa_kernel(SDPBackend.MATH))
+            for layer in self._backbone.modules():
+                if isinstance(layer, nn.Conv2d):  # Our backbones never fuse a layer with a hook.
+                    stack.enter_context(layer.register_forward_pre_hook(lambda *_: None))
+            copies = {name: values.unbind() for name, values in weights.items()}
+            for task, x in enumerate(images):
+                own = {name: values[task] for name, values in copies.items()}
+                with _TaskStatistics(None if share is None else share[task]):
+                    features.append(torch.func.functional_call(self._backbone, own, x))
+        return torch.stack(features)
+
+
+class _TaskStatistics(TorchFunctionMode):
+    """Makes every batch norm use one task's statistics, and leave the running ones alone."""
+
+    def __init__(self, share: Tensor | None) -> None:
+        super().__init__()
+        self._normalise = partial(_normalise, share)
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        return (self._normalise if func is batch_norm else func)(*args, **kwargs or {})
+
+
+def _normalise(
+    share: Tensor | None,
+    x: Tensor,
+    *_: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    **__: Any,
+) -> Tensor:
+    if share is None:
+        return batch_norm(x, None, None, weight, bias, training=True, eps=eps)
+
+    def mean(values: Tensor) -> Tensor:
+        return share @ values.reshape(len(share), -1, values.shape[-1]).mean(1)
+
+    x = x.movedim(1, -1)
+    x = x - mean(x[: len(share)])
+    scale = (mean(x[: len(share)].square()) + eps).rsqrt()
+    x = x * (scale if weight is None else scale * weight)
+    return (x if bias is None else x + bias).movedim(-1, 1)

@@ -1,0 +1,219 @@
+"""Each baseline's update against a naive float64 version, and its place in the trainer."""
+
+from functools import partial
+
+import naive_methods as naive
+import pytest
+import torch
+from naive_methods import each_task, episodes
+from small_data import patterns, quick_evaluate, quick_train
+from torch import nn
+from torch._subclasses import FakeTensorMode
+from torch.nn.functional import cross_entropy
+
+from uapml_ext import UapmlError
+from uapml_ext.backbones import BACKBONES, Conv4
+from uapml_ext.data import feed
+from uapml_ext.methods import METHODS
+from uapml_ext.progress import bars
+from uapml_ext.training.config import configure
+from uapml_ext.training.ranks import Ranks
+from uapml_ext.training.trainer import Trainer
+
+BASELINES = ["maml", "anil", "boil", "protonet", "meta-sgd", "sparse-maml", "leo", "sharp-maml"]
+# Pooling drops an odd last row, and a column.
+IMAGE = (2, 19, 35)
+DATA = patterns()
+close = partial(torch.testing.assert_close, rtol=1e-7, atol=1e-9)
+
+
+def build(name, backbone, features, **given):
+    method = METHODS[name]
+    return method(backbone, features, 3, method.settings_type(**given)).double()
+
+
+def on_conv4(name, **given):
+    """Some of its batch norms reverse their channel's order, and its learned rates all differ."""
+    torch.manual_seed(0)
+    model = build(name, Conv4(2, width=3), 6, **given)
+    for key, value in model.named_parameters():
+        if "norm" in key or "rates" in key:
+            value.data.normal_(std=1 if "norm" in key else 0.1)
+    return model
+
+
+def update(loss, model):
+    return torch.autograd.grad(loss, [p for p in model.parameters() if p.requires_grad])
+
+
+def naive_maml(name, model, batch):
+    settings = model.settings
+    start = {k: p for k, p in model.named_parameters() if k.startswith(("backbone", "head"))}
+    rates = dict.fromkeys(start, settings.inner_lr)
+    if name == "boil":
+        rates |= {"head.weight": 0, "head.bias": 0}
+    if name == "meta-sgd":
+        rates = dict(zip(start, model.learned_rates, strict=True))
+    if name == "sparse-maml":
+        masks = [(m > 0) + (m - m.detach()) / 2 for m in model.scores]
+        rates = {key: settings.inner_lr * mask for key, mask in zip(start, masks, strict=True)}
+    if name != "sharp-maml":
+        return naive.maml(start, rates, batch, settings)
+    radius = 0 if settings.sharpness == "up" else settings.radius
+    if settings.sharpness != "low" and model.training:
+        loss, _ = naive.maml(start, rates, batch, settings, radius)
+        start = naive.uphill(start, update(loss, model), settings.radius)
+    return naive.maml(start, rates, batch, settings, radius)
+
+
+@pytest.mark.parametrize("padded", [False, True])
+@pytest.mark.parametrize(
+    ("name", "given"),
+    [
+        ("maml", {}),
+        ("maml", {"first_order": True}),
+        ("maml", {"batch_norm": "query"}),
+        ("boil", {}),
+        ("meta-sgd", {}),
+        ("meta-sgd", {"first_order": True, "tasks_at_once": 2}),
+        ("sparse-maml", {}),
+        ("sharp-maml", {"sharpness": "low", "radius": 0.05}),
+        ("sharp-maml", {"sharpness": "up", "radius": 0.05, "tasks_at_once": 2}),
+        ("sharp-maml", {"radius": 0.05}),
+    ],
+    ids=str,
+)
+def test_a_method_that_adapts_the_backbone_follows_its_equations(name, given, padded, device):
+    model, batch = on_conv4(name, inner_steps=2, **given), episodes(IMAGE, padded)
+    loss, logits = naive_maml(name, model, batch)
+    expected = [loss, logits, *update(loss, model), naive_maml(name, model.eval(), batch)[1]]
+
+    moved = naive.Batch(*(x.to(device) for x in batch))
+    outcome = model.to(device).train()(batch if device == "cpu" else moved)
+    found = [outcome.loss, outcome.logits, *update(outcome.loss, model)]
+    with torch.no_grad():
+        found.append(model.eval().predict(*moved[:3], 3))
+    close(found, expected, check_device=False)
+    assert all(gradient.any() for gradient in found[2:-1])
+
+
+@pytest.mark.parametrize("padded", [False, True])
+@pytest.mark.parametrize(
+    ("name", "given"),
+    [
+        ("anil", {}),
+        ("anil", {"first_order": True}),
+        ("protonet", {}),
+        ("leo", {"code_size": 4, "encoder_weight": 0.3, "tuning_lr": 0.1}),
+        ("leo", {"code_size": 4, "first_order": True}),
+    ],
+    ids=str,
+)
+def test_a_method_on_features_follows_its_equations(name, given, padded, monkeypatch):
+    monkeypatch.setattr(torch, "randn_like", lambda x: torch.full_like(x, 0.5))
+    torch.manual_seed(0)
+    model, batch = build(name, nn.Linear(5, 7), 7, **given), episodes([5], padded)
+
+    def by_task(rule):
+        for x, y, query, query_labels in each_task(batch):
+            logits, penalty = rule(model, model.backbone(x), y, model.backbone(query))
+            yield cross_entropy(logits, query_labels) + penalty, logits.softmax(1)
+
+    rule, outcome = getattr(naive, name), model(batch)
+    loss = torch.stack([loss for loss, _ in by_task(rule)]).mean()
+    close(outcome.loss, loss)
+    close(update(outcome.loss, model), update(loss, model))
+
+    expected = [p for _, p in by_task(partial(rule, noise=0) if name == "leo" else rule)]
+    with torch.no_grad():
+        support, labels, query, _ = model.eval().embed_batch(batch)
+        support[labels < 0] = torch.nan
+        close(model.predict(support, labels, query, 3).softmax(2), torch.stack(expected))
+
+
+@pytest.mark.parametrize("name", ["maml", "anil", "boil", "meta-sgd", "leo"])
+def test_the_meta_gradient_matches_finite_differences_and_first_order_does_not(name):
+    batch, slopes = episodes(IMAGE, tasks=2), []
+    for first_order in (True, False):
+        model = on_conv4(name, inner_steps=2, first_order=first_order)
+        direction = [torch.randn_like(p) for p in model.parameters()]
+        torch.manual_seed(1)
+        gradients = update(model(batch).loss, model)
+        assert all(gradient.any() for gradient in gradients)
+        slopes.append(sum((g * d).sum() for g, d in zip(gradients, direction, strict=True)).item())
+
+    def loss_after(distance):
+        for parameter, along in zip(model.parameters(), direction, strict=True):
+            parameter.data += distance * along
+        torch.manual_seed(1)
+        return model(batch).loss.item()
+
+    slope = (loss_after(1e-8) - loss_after(-2e-8)) / 2e-8
+    assert slopes[1] == pytest.approx(slope, rel=1e-4)
+    assert slopes[0] != pytest.approx(slope, rel=1e-2)
+
+
+@pytest.mark.parametrize("name", BASELINES)
+def test_a_prediction_is_the_same_alone_and_leaves_the_model_unchanged(name):
+    model, batch = on_conv4(name).eval(), episodes(IMAGE, padded=True)
+    before = {key: value.clone() for key, value in model.state_dict().items()}
+    with torch.no_grad():
+        support, labels, query, _ = model.embed_batch(batch)
+        together = model.predict(support, labels, query, 3)
+        # The last task has no padding of its own.
+        close(model.predict(support[2:], labels[2:], query[2:, 4:5], 3), together[2:, 4:5])
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+    assert all(parameter.grad is None for parameter in model.parameters())
+
+
+@pytest.mark.parametrize("name", ["maml", "sharp-maml"])
+def test_autocast_and_a_scaled_loss_leave_the_inner_loop_alone(name):
+    model = on_conv4(name, inner_steps=2, tasks_at_once=2).float()
+    batch = episodes(IMAGE, dtype=torch.float32)
+    with torch.autocast("cpu", torch.bfloat16):
+        loss = model(batch).loss
+    expected = update(model(batch).loss, model)
+    close([g / 1024 for g in update(loss * 1024, model)], list(expected))
+
+
+@pytest.mark.parametrize("name", ["anil", "protonet", "leo"])
+def test_autocast_stops_at_the_backbone(name):
+    model, batch = build(name, nn.Identity(), 8).float().eval(), episodes([8], dtype=torch.bfloat16)
+    with torch.autocast("cpu", torch.bfloat16):
+        logits = model(batch).logits
+    close(logits, model(naive.Batch(*(x.float() if x.dim() == 3 else x for x in batch))).logits)
+
+
+@pytest.fixture
+def narrow(monkeypatch):
+    monkeypatch.setitem(BACKBONES, "conv4", partial(Conv4, width=8))
+
+
+@pytest.mark.parametrize("name", BASELINES)
+def test_the_step_can_be_captured(name, monkeypatch, narrow):
+    """Fake tensors have no values, so a step that read one on the host would raise."""
+    monkeypatch.setattr(feed, "_room", lambda _: 2**30)
+    given = {"method": name, "ways": 3, "queries": 1, "tasks": 2}
+    given |= {} if name == "protonet" else {"inner_steps": 1}
+    trainer = Trainer(*configure(DATA, given, False), Ranks(torch.device("cpu")))
+    trainer.prepare(bars(False))
+    assert trainer.model.capturable
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        assert trainer.step(0).shape == (2,)
+
+
+@pytest.mark.parametrize("name", BASELINES)
+def test_a_run_is_saved_and_evaluated(name, tmp_path, narrow):
+    run = tmp_path / "run"
+    quick_train(DATA, run, method=name, max_shots=2, iterations=2, val_episodes=0)
+    adapts = name not in ("anil", "protonet", "leo")
+    result = quick_evaluate(run, DATA, episodes=4)
+    assert result.protocol["batch_norm"] == ("support" if adapts else "running")
+    if name == "maml":
+        other = quick_evaluate(run, DATA, episodes=4, batch_norm="query")
+        assert other.protocol["batch_norm"] == "query"
+    if name in ("protonet", "leo"):
+        assert quick_evaluate(run, DATA, episodes=4, ways=4).protocol["ways"] == 4
+    else:
+        with pytest.raises(UapmlError, match="learned for 3 classes"):
+            quick_evaluate(run, DATA, episodes=4, ways=4)
