@@ -1,3 +1,4 @@
+import os
 import shutil
 import zipfile
 
@@ -7,7 +8,7 @@ from PIL import Image, ImageOps
 from small_data import patterns, save_folder, save_image
 
 from uapml_ext import UapmlError
-from uapml_ext.data import load_set, load_sets
+from uapml_ext.data import images, load_set, load_sets
 
 # Smooth, so that JPEG keeps it, and unlike each of its turns and mirror images.
 RAMP = (np.arange(32)[:, None] * 6 + np.arange(32) * 2).astype(np.uint8)
@@ -40,6 +41,15 @@ SAVED_AS = {
     "写真.webp": (CLEAN, {"lossless": True}),
     "a.bmp": (CLEAN, {}),
     "a.gif": (CLEAN, {}),
+    "IMG_0001.HEIC": (CLEAN.convert("RGB"), {"quality": -1}),
+    "a.avif": (CLEAN, {"quality": 100, "speed": 10}),
+    "png inside.jpg": (CLEAN, {"format": "PNG"}),
+    "big-endian.tif": (Image.fromarray((RAMP.astype(np.uint16) * 257).astype(">u2")), {}),
+    "cmyk.tif": (CLEAN.convert("CMYK"), {}),
+    "animated.gif": (CLEAN, {"save_all": True, "append_images": [ImageOps.invert(CLEAN)]}),
+    "large.png": (CLEAN.resize((640, 480)), {}),
+    "damaged exif.png": (CLEAN, {"exif": b"Exif\0\0not a TIFF header"}),
+    "damaged profile.png": (CLEAN.convert("RGB"), {"icc_profile": b"not a profile"}),
 }
 
 
@@ -128,3 +138,45 @@ def test_default_size_is_the_smallest_own_size_or_84_for_photos(tmp_path):
     save_image(tmp_path / "a" / "1.jpg", CLEAN.resize((400, 300)))
     assert load_set(tmp_path).images.shape == (1, 84, 84, 1)
     assert {s.images.shape[1:3] for s in load_sets([tmp_path, patterns(size=20)])} == {(20, 20)}
+
+
+def test_formats_that_are_not_read_are_named(tmp_path, capsys):
+    folder_of(tmp_path, "a/1.DNG", "a/.hidden/2.dng")
+    with pytest.raises(UapmlError, match=r"a/1\.DNG is in a format that is not read"):
+        load_set(tmp_path)
+    load_set(folder_of(tmp_path, "b/1.png"), progress=True)
+    assert "passing over 1 images in formats that are not read" in capsys.readouterr().err
+
+
+def test_broken_links_and_pipes_are_named(tmp_path):
+    folder_of(tmp_path, "a/good.png")
+    (tmp_path / "a/link.png").symlink_to("nowhere")
+    os.mkfifo(tmp_path / "a/pipe.png")
+    with pytest.raises(UapmlError, match=r"(?s)link.png \(No such file.*pipe.png \(not a file"):
+        load_set(tmp_path)
+    with pytest.raises(UapmlError, match="is not a folder, a zip or an"):
+        load_set(tmp_path / "a/pipe.png")
+
+
+def test_a_zip_writes_nothing_wherever_its_names_point(tmp_path):
+    image = (folder_of(tmp_path, "1.png") / "1.png").read_bytes()
+    (tmp_path / "inside").mkdir()
+    with zipfile.ZipFile(tmp_path / "inside/set.zip", "w") as archive:
+        for name in ("a/1.png", "../out/1.png"):
+            archive.writestr(name, image)
+    before = set(tmp_path.rglob("*"))
+    assert load_set(tmp_path / "inside/set.zip").class_names == ("a",)
+    assert set(tmp_path.rglob("*")) == before
+
+
+@pytest.mark.parametrize("zipped", [False, True])
+def test_a_file_past_the_limit_is_refused(tmp_path, monkeypatch, zipped):
+    source = folder_of(tmp_path / "set", "a/1.png")
+    monkeypatch.setattr(images, "LARGEST_FILE", 50)
+    with pytest.raises(UapmlError, match=r"a/1.png \(it has \d+ bytes, and the limit is 50"):
+        load_set(shutil.make_archive(source, "zip", source) if zipped else source)
+
+
+def test_an_image_size_past_the_limit_is_refused():
+    with pytest.raises(UapmlError, match="image_size is 5000; expected 1 to 4096"):
+        load_set(patterns(), 5000)

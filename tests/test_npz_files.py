@@ -1,9 +1,12 @@
+import io
+import zipfile
+
 import numpy as np
 import pytest
 from small_data import patterns
 
 from uapml_ext import UapmlError
-from uapml_ext.data import load_set
+from uapml_ext.data import arrays, load_set
 
 DATA = patterns(classes=3, each=2)
 IMAGES, LABELS, NAMES = DATA.images, DATA.labels, np.array(DATA.class_names)
@@ -13,6 +16,8 @@ READ = {
     "whole floats": {"images": IMAGES.astype(np.float32)},
     "int64": {"images": IMAGES.astype(np.int64)},
     "16-bit": {"images": IMAGES.astype(np.uint16) * 257},
+    "big-endian": {"images": (IMAGES.astype(np.uint16) * 257).astype(">u2")},
+    "Fortran order": {"images": np.asfortranarray(IMAGES)},
     "channels first": {"images": IMAGES.transpose(0, 3, 1, 2)},
     "no channels": {"images": IMAGES[..., 0]},
     "opaque alpha": {"images": np.concatenate([IMAGES] * 3 + [IMAGES * 0 + 255], 3)},
@@ -38,8 +43,8 @@ REFUSED = {
 
 
 def load(folder, **changes):
-    arrays = {"images": IMAGES, "labels": LABELS, "class_names": NAMES, **changes}
-    np.savez(folder / "set.npz", **{k: value for k, value in arrays.items() if value is not None})
+    held = {"images": IMAGES, "labels": LABELS, "class_names": NAMES, **changes}
+    np.savez(folder / "set.npz", **{k: value for k, value in held.items() if value is not None})
     return load_set(folder / "set.npz")
 
 
@@ -62,3 +67,27 @@ def test_numbers_name_the_classes_when_nothing_else_does(tmp_path):
 def test_the_split_is_kept(tmp_path):
     data = load(tmp_path, class_split=["test", "valid", "train"])
     assert data.with_split(0).class_split == ("test", "val", "train")
+
+
+@pytest.mark.parametrize("dtype", [bool, np.uint8, np.int64, np.float32])
+def test_zeros_and_ones_are_black_and_white_in_any_type(tmp_path, dtype):
+    data = load(tmp_path, images=(IMAGES > 128).astype(dtype))
+    assert np.array_equal(data.images, (IMAGES > 128) * 255)
+
+
+def test_a_shape_that_the_file_cannot_hold_is_refused_before_memory_is_taken(tmp_path):
+    header = io.BytesIO()
+    claimed = {"descr": "|u1", "fortran_order": False, "shape": (10**9, 84, 84, 3)}
+    np.lib.format.write_array_header_1_0(header, claimed)
+    np.savez(tmp_path / "set.npz", labels=LABELS)
+    with zipfile.ZipFile(tmp_path / "set.npz", "a") as archive:
+        archive.writestr("images.npy", header.getvalue())
+    with pytest.raises(UapmlError, match="too short for its shape"):
+        load_set(tmp_path / "set.npz")
+
+
+@pytest.mark.parametrize("limit", ["_MOST_LABELS", "_MOST_LABEL_BYTES", "_MOST_PIXELS"])
+def test_arrays_past_a_limit_are_refused(tmp_path, monkeypatch, limit):
+    monkeypatch.setattr(arrays, limit, 5)
+    with pytest.raises(UapmlError, match=r"the limits? (is|are)"):
+        load(tmp_path)

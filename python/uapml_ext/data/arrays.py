@@ -7,15 +7,18 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from uapml_ext.data.cache import Chunks, held, is_large
+from uapml_ext.data.cache import Chunks, held
 from uapml_ext.data.folders import open_zip, stamp
+from uapml_ext.data.gather import resized
 from uapml_ext.data.image_set import SPLIT_NAMES, ImageSet, Indices, Pixels
-from uapml_ext.data.images import resized
+from uapml_ext.data.pixels import DECODING
 from uapml_ext.errors import UapmlError
 
 _REQUIRED, _OPTIONAL = ("images", "labels"), ("class_names", "class_split")
 _CHANNELS = (1, 2, 3, 4)
 _VALUES_AT_ONCE = 2**24
+_MOST_LABELS, _MOST_LABEL_BYTES = 50_000_000, 2**32
+_MOST_PIXELS = 250_000_000
 
 
 class ImageArrays:
@@ -24,7 +27,12 @@ class ImageArrays:
     def __init__(self, path: Path) -> None:
         self.path = path
         arrays = self._read()
-        self._images = self._as_bytes(self._channels_last(arrays["images"]))
+        images = self._channels_last(arrays["images"])
+        if math.prod(images.shape[1:3]) > _MOST_PIXELS:
+            raise self._error(
+                f"images has shape {images.shape}; the limit is {_MOST_PIXELS:,} pixels each"
+            )
+        self._images = self._as_bytes(images)
         self._labels, self._names = self._classes(arrays["labels"], arrays.get("class_names"))
         self._split = None
         if "class_split" in arrays:
@@ -33,8 +41,12 @@ class ImageArrays:
     def own_size(self) -> int:
         return max(self._images.shape[1:3])
 
-    def load(self, size: int, show: bool) -> ImageSet:
-        images = resized(str(self.path), self._images, size, show)
+    def load(self, size: int, show: bool, decoding: int = DECODING) -> ImageSet:
+        images = self._images
+        # The first image nearly always settles it, without a pass over the rest.
+        if decoding > 1 and images[0].max() <= 1 and images.max() == 1:
+            images = self._as_bytes(images.view(bool))
+        images = resized(str(self.path), images, size, show, decoding)
         return ImageSet(self.path.stem, images, self._labels, self._names, self._split, self.path)
 
     def _read(self) -> dict[str, NDArray[Any]]:
@@ -46,10 +58,7 @@ class ImageArrays:
             for key in members.keys() & {*_REQUIRED, *_OPTIONAL}:
                 try:
                     with archive.open(members[key]) as file:
-                        if is_large(members[key].file_size):
-                            arrays[key] = self._unpack(key, file)
-                        else:
-                            arrays[key] = np.lib.format.read_array(file, allow_pickle=False)
+                        arrays[key] = self._member(key, file, members[key].file_size)
                 except UapmlError:
                     raise
                 except Exception as error:  # Damaged bytes raise many kinds.
@@ -58,13 +67,22 @@ class ImageArrays:
                     ) from error
         return arrays
 
-    def _unpack(self, key: str, file: IO[bytes]) -> NDArray[Any]:
-        """A large member, copied to the cache a piece at a time, since a zip cannot be mapped."""
+    def _member(self, key: str, file: IO[bytes], stored: int) -> NDArray[Any]:
+        """An array. A large one goes to the cache piece by piece, since a zip cannot be mapped."""
         npy = np.lib.format
         short = npy.read_magic(file) == (1, 0)
         header = npy.read_array_header_1_0 if short else npy.read_array_header_2_0
         shape, transposed, dtype = header(file)
         count = math.prod(shape)
+        if dtype.hasobject:
+            raise ValueError("it holds Python objects, which could run code")
+        if count * max(dtype.itemsize, 1) > stored:
+            raise ValueError(f"it is too short for its shape, {shape}")
+        if key != "images" and (count > _MOST_LABELS or stored > _MOST_LABEL_BYTES):
+            raise self._error(
+                f"{key} has {count:,} values in {stored:,} bytes, and the limits are "
+                f"{_MOST_LABELS:,} and {_MOST_LABEL_BYTES:,}; use fewer images"
+            )
 
         def chunks() -> Chunks:
             for start in range(0, count, _VALUES_AT_ONCE):
@@ -93,7 +111,7 @@ class ImageArrays:
             return images
         low, high = float(images.min()), float(images.max())
         fractions = images.dtype != np.uint8 and low >= 0 and high <= 1
-        deep = images.dtype == np.uint16 and high > 255
+        deep = images.dtype.str[1:] == "u2" and high > 255
 
         def chunks() -> Chunks:
             size = max(_VALUES_AT_ONCE // images[0].size, 1)
@@ -111,7 +129,9 @@ class ImageArrays:
                         "whole numbers from 0 to 255, so undo any normalisation"
                     )
 
-        return held(lambda: [stamp(self.path), "as bytes"], images.shape, np.uint8, chunks())
+        return held(
+            lambda: [stamp(self.path), "as bytes", fractions], images.shape, np.uint8, chunks()
+        )
 
     def _classes(
         self, labels: NDArray[Any], names: NDArray[Any] | None

@@ -3,7 +3,7 @@
 import os
 import statistics
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
@@ -11,80 +11,115 @@ from typing import IO
 
 import numpy as np
 
+from uapml_ext.data.gather import gather
 from uapml_ext.data.image_set import ImageSet, Pixels
-from uapml_ext.data.images import gather, opened, to_pixels
-from uapml_ext.data.layout import is_junk, read_layout
+from uapml_ext.data.images import Opener, check_file_size, in_order, open_path, opened, read_file
+from uapml_ext.data.layout import Layout, is_image, is_junk, read_layout, unread_images
+from uapml_ext.data.pixels import DECODING
 from uapml_ext.errors import UapmlError
+from uapml_ext.progress import bars
 
 _SIZE_SAMPLE = 32
 _UTF8_FLAG = 0x800
 
 
 class ImageFiles:
-    """A folder or zip whose files are listed, but not yet decoded. Nothing is ever extracted."""
+    """A folder or zip whose files are listed, but not yet decoded. Nothing is ever extracted.
 
-    def __init__(self, path: Path, resources: ExitStack) -> None:
-        self.path = path
-        self._openers: dict[str, Callable[[], IO[bytes]]]
-        if path.is_dir():
-            self.name = path.name
-            self._openers = {
-                file.relative_to(path).as_posix(): partial(_open_bytes, file)
-                for file in _walk(path)
-            }
-        else:
-            self.name = path.stem
-            archive = resources.enter_context(open_zip(path))
-            self._openers = {
-                _member_name(info): partial(archive.open, info)
-                for info in archive.infolist()
-                if not info.is_dir()
-            }
-        self._layout = read_layout(str(path), self._openers)
+    `arrange` finds the classes, given the source's name and its files' paths.
+    """
+
+    def __init__(
+        self,
+        path: Path,
+        resources: ExitStack,
+        arrange: Callable[[str, dict[str, Opener]], Layout] = read_layout,
+    ) -> None:
+        self.path, self.name = path, path.name if path.is_dir() else path.stem
+        self._openers = files_in(path, resources)
+        self.layout = arrange(str(path), self._openers)
 
     def own_size(self) -> int:
         """The median longer side of a sample of the images."""
-        files, sides = self._layout.files, []
+        files, sides = self.layout.files, []
         for file in files[:: max(1, len(files) // _SIZE_SAMPLE)]:
             # `load` names every unreadable file at once.
             with suppress(UapmlError), opened(file, self._openers[file]) as image:
                 sides.append(max(image.size))
         return statistics.median_high(sides or [1])
 
-    def load(self, size: int, show: bool) -> ImageSet:
-        files, labels, class_names, class_split = self._layout
+    def read(
+        self, index: int, size: int, *, crop: bool = False, decoding: int = DECODING
+    ) -> Pixels:
+        """The image `layout.files[index]`."""
+        file = self.layout.files[index]
+        return read_file(file, self._openers[file], size, crop=crop, decoding=decoding)
 
-        def read(index: int) -> Pixels:
-            with opened(files[index], self._openers[files[index]]) as image:
-                return to_pixels(image, size)
+    def pixels(
+        self, size: int, indices: Iterable[int], *, crop: bool = False
+    ) -> Iterator[Pixels | UapmlError]:
+        """`read` of each index, or its error, in order: on threads, in flat memory."""
+        return in_order(partial(self.read, index, size, crop=crop) for index in indices)
 
-        images = gather(str(self.path), read, len(files), size, show, self._identity)
+    def load(self, size: int, show: bool, decoding: int = DECODING) -> ImageSet:
+        files, labels, class_names, class_split = self.layout
+        if unread := unread_images(self._openers):
+            bars(show).console.print(
+                f"{self.path}: passing over {len(unread)} images in formats that are not read, "
+                f"such as {unread[0]!r}; save them as JPEG or PNG to use them"
+            )
+        read = partial(self.read, size=size, decoding=decoding)
+        images = gather(
+            str(self.path), read, len(files), size, show, lambda: [self._identity(), decoding]
+        )
         return ImageSet(self.name, images, np.array(labels), class_names, class_split, self.path)
 
     def _identity(self) -> object:
         if not self.path.is_dir():
-            return stamp(self.path)
-        return [stamp(self.path / file) for file in self._layout.files]
+            return [stamp(self.path), self.layout.files]
+        return [stamp(self.path / file) for file in self.layout.files]
+
+
+def files_in(path: Path, resources: ExitStack) -> dict[str, Opener]:
+    """What opens each file of a folder or zip, by its path there, with forward slashes."""
+    if path.is_dir():
+        return {file.relative_to(path).as_posix(): partial(open_path, file) for file in _walk(path)}
+    archive = resources.enter_context(open_zip(path))
+    members = (info for info in archive.infolist() if not info.is_dir())
+    return {_member_name(info): partial(_open_member, archive, info) for info in members}
+
+
+def image_files(folder: Path) -> Iterator[Path]:
+    """The images under a folder, by name, listed as they are needed."""
+    return (file for file in _walk(folder) if is_image(file.name))
 
 
 def stamp(path: Path) -> object:
     """What changes when a file does, found without reading it."""
-    status = path.stat()
+    try:
+        status = path.stat()
+    except OSError:  # Reading it says why.
+        return [str(path)]
     return [str(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns]
 
 
 def open_zip(path: Path) -> zipfile.ZipFile:
     try:
-        return zipfile.ZipFile(path)
-    except zipfile.BadZipFile:
-        raise UapmlError(
-            f"{path} is not a folder, a zip or an .npz file, or it is cut short; "
-            "unpack it or fetch it again"
-        ) from None
+        if path.is_file():
+            return zipfile.ZipFile(path)
+    except OSError as error:
+        raise UapmlError(f"cannot read {path}: {error.strerror or error}") from error
+    except (zipfile.BadZipFile, NotImplementedError, UnicodeError):
+        pass
+    raise UapmlError(
+        f"{path} is not a folder, a zip or an .npz file, or it is cut short; "
+        "unpack it or fetch it again"
+    )
 
 
-def _open_bytes(path: Path) -> IO[bytes]:
-    return path.open("rb")
+def _open_member(archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> IO[bytes]:
+    check_file_size(info.file_size)
+    return archive.open(info)
 
 
 def _member_name(info: zipfile.ZipInfo) -> str:
@@ -101,10 +136,13 @@ def _walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
     real = folder.resolve()
     if real in above:
         return
-    with os.scandir(folder) as scan:
-        entries = [entry for entry in scan if not is_junk(entry.name)]
-    for entry in entries:
-        if entry.is_dir():
-            yield from _walk(folder / entry.name, (*above, real))
+    try:
+        with os.scandir(folder) as scan:
+            entries = sorted((e.name, e.is_dir()) for e in scan if not is_junk(e.name))
+    except OSError as error:
+        raise UapmlError(f"cannot read {error.filename}: {error.strerror}") from error
+    for name, is_folder in entries:
+        if is_folder:
+            yield from _walk(folder / name, (*above, real))
         else:
-            yield folder / entry.name
+            yield folder / name

@@ -1,135 +1,153 @@
-"""Turning images as people save them into square arrays of bytes."""
+"""Opening image files, and reading them one after another."""
 
-import hashlib
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+import io
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
 from typing import IO
 
-import numpy as np
-import PIL
 import torch
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image, UnidentifiedImageError
+from PIL.JpegImagePlugin import JpegImageFile
+from pillow_heif import register_heif_opener
 
-from uapml_ext.data.cache import Chunks, held
 from uapml_ext.data.image_set import Pixels
+from uapml_ext.data.pixels import DECODING, to_pixels
 from uapml_ext.errors import UapmlError
-from uapml_ext.progress import bars
+
+register_heif_opener()
 
 # Pillow's other readers are off: some start outside programs.
-FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM")
+FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "AVIF", "HEIF")
+# Some decoders hold the whole file, which in a zip may be a thousand times its packed size.
+LARGEST_FILE = 2**30
+# Above the 200 million of today's phones, which Pillow's own limit would refuse.
+_LARGEST_JPEG = 250_000_000
+_JPEG_START = b"\xff\xd8\xff"
+# Enough for the next batch to be ready when a network has finished the last.
+_READ_AHEAD = 64
 
-_CHUNK = 64
-# Bounds the decoded images that wait to be stored.
-_CHUNKS_A_THREAD = 8
-_NAMED_FAILURES = 5
+ImageSource = str | os.PathLike[str] | Image.Image
+Opener = Callable[[], IO[bytes]]
+
+
+def read_image(source: ImageSource, size: int, *, crop: bool = False) -> Pixels:
+    """A file or a PIL image, which is left as it was, as [size, size, 1 or 3] bytes."""
+    return _job(source, size, crop)()
+
+
+def read_images(
+    sources: Iterable[ImageSource], size: int, *, crop: bool = False
+) -> Iterator[Pixels | UapmlError]:
+    """`read_image` of each source, or its error, in order: on threads, in flat memory."""
+    return in_order(_job(source, size, crop) for source in sources)
+
+
+def in_order(jobs: Iterable[Callable[[], Pixels]]) -> Iterator[Pixels | UapmlError]:
+    """What each job returns or raises. Threads run a bounded number ahead."""
+
+    def outcome(job: Callable[[], Pixels]) -> Pixels | UapmlError:
+        try:
+            return job()
+        except UapmlError as error:
+            return UapmlError(str(error))  # Its traceback would keep the decoded image.
+
+    threads = torch.get_num_threads()
+    pool = ThreadPoolExecutor(threads)
+    waiting: deque[Future[Pixels | UapmlError]] = deque()
+    try:
+        for job in jobs:
+            waiting.append(pool.submit(outcome, job))
+            if len(waiting) > max(_READ_AHEAD, 2 * threads):
+                yield waiting.popleft().result()
+        while waiting:
+            yield waiting.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def read_file(
+    name: str, open_file: Opener, size: int, *, crop: bool = False, decoding: int = DECODING
+) -> Pixels:
+    with opened(name, open_file) as image:
+        return to_pixels(image, size, crop=crop, decoding=decoding)
 
 
 @contextmanager
-def opened(name: str, open_file: Callable[[], IO[bytes]]) -> Iterator[Image.Image]:
+def opened(name: str, open_file: Opener) -> Iterator[Image.Image]:
     """The image in a file. Any failure to read it, here or in the block, names the file."""
+    with _naming(name), open_file() as file, _image_in(file) as image:
+        yield image
+
+
+def open_path(path: Path) -> IO[bytes]:
+    size = path.stat().st_size
+    if not path.is_file():  # Opening a pipe would wait for ever.
+        raise ValueError("not a file")
+    check_file_size(size)
+    return path.open("rb")
+
+
+def check_file_size(size: int) -> None:
+    if size > LARGEST_FILE:
+        raise ValueError(f"it has {size:,} bytes, and the limit is {LARGEST_FILE:,}")
+
+
+def _image_in(file: IO[bytes]) -> Image.Image:
+    start = file.read(len(_JPEG_START))
+    file.seek(0)
+    if start != _JPEG_START:
+        return Image.open(file, formats=FORMATS)
+    image = JpegImageFile(file)
+    if image.width * image.height > _LARGEST_JPEG:
+        raise ValueError(f"it has {image.size} pixels, and the limit is {_LARGEST_JPEG:,} in all")
+    return image
+
+
+@contextmanager
+def _naming(name: str) -> Iterator[None]:
     try:
-        with open_file() as file, Image.open(file, formats=FORMATS) as image:
-            yield image
+        yield
     except UnidentifiedImageError:
         raise UapmlError(f"{name} (not a {', '.join(FORMATS)} image)") from None
     except Exception as error:  # Decoders and archives raise many kinds on damaged bytes.
-        raise UapmlError(f"{name} ({error})") from error
+        cause = getattr(error, "strerror", None) or str(error).strip() or type(error).__name__
+        raise UapmlError(f"{name} ({cause})") from error
 
 
-def to_pixels(image: Image.Image, size: int) -> Pixels:
-    """An image upright, on white and resized: [size, size, 1 or 3]."""
-    # A JPEG decodes far faster at a fraction of its size; twice the target keeps the quality.
-    image.draft(None, (2 * size, 2 * size))
-    ImageOps.exif_transpose(image, in_place=True)
-    if image.mode.startswith("I") or image.mode == "F":
-        # Pillow's own conversion would clip these at 255.
-        values, top = np.asarray(image), 1 if image.mode == "F" else 65535
-        if not 0 <= values.min() <= values.max() <= top:
-            raise ValueError(f"its values are outside 0 to {top}")
-        image = Image.fromarray(np.rint(values * (255 / top)).astype(np.uint8))
-    if image.has_transparency_data:
-        white = Image.new("RGBA", image.size, "white")
-        image = Image.alpha_composite(white, image.convert("RGBA"))
-    image = image.convert("L" if image.mode in ("1", "L") else "RGB")
-    return np.atleast_3d(np.asarray(image.resize((size, size), Image.Resampling.LANCZOS)))
-
-
-class _Colour(Exception):
-    """A set that was being read as grey is not."""
-
-
-def gather(
-    name: str,
-    read: Callable[[int], Pixels],
-    count: int,
-    size: int,
-    show: bool,
-    identity: Callable[[], object],
-) -> Pixels:
-    """Read `count` images in parallel into one array, of one channel if all are grey.
-
-    `identity` returns a JSON value that changes when the images do, for a set that is cached.
-    """
-
-    def with_channels(channels: int) -> Pixels:
-        chunks = _decoded(name, read, count, (size, size, channels), show)
-        shape = (count, size, size, channels)
-        return held(lambda: [identity(), size, PIL.__version__], shape, np.uint8, chunks)
-
+def _job(source: ImageSource, size: int, crop: bool) -> Callable[[], Pixels]:
+    """What reads a source on any thread. A PIL image's file is touched only on this one."""
+    if not isinstance(source, Image.Image):
+        path = Path(source)
+        return partial(read_file, str(path), partial(open_path, path), size, crop=crop)
+    name = str(getattr(source, "filename", "") or "a PIL image")
     try:
-        return with_channels(1)
-    except _Colour:  # Nearly always in the first image.
-        return with_channels(3)
+        with _naming(name):
+            if (file := _undecoded(source)) is not None:
+                file.seek(0)
+                return partial(read_file, name, partial(io.BytesIO, file.read()), size, crop=crop)
+            source.load()
+    except UapmlError as error:
+        return partial(_fail, error)
+
+    def read() -> Pixels:
+        with _naming(name):
+            return to_pixels(source, size, crop=crop)
+
+    return read
 
 
-def _decoded(
-    name: str, read: Callable[[int], Pixels], count: int, shape: tuple[int, int, int], show: bool
-) -> Chunks:
-    failures: dict[int, str] = {}
-
-    def decode(start: int) -> Pixels:
-        chunk = np.empty((min(_CHUNK, count - start), *shape), np.uint8)
-        for index, place in enumerate(chunk, start):
-            try:
-                pixels = read(index)
-            except UapmlError as error:
-                failures[index] = str(error)
-                continue
-            if pixels.shape[2] > shape[2] and (pixels != pixels[..., :1]).any():
-                raise _Colour
-            place[:] = pixels[..., : shape[2]]
-        return chunk
-
-    threads, starts = torch.get_num_threads(), range(0, count, _CHUNK)
-    pool, at_once = ThreadPoolExecutor(threads), threads * _CHUNKS_A_THREAD
-    try:
-        with bars(show) as progress:
-            task = progress.add_task("Reading", total=count)
-            for first in range(0, len(starts), at_once):
-                for chunk in pool.map(decode, starts[first : first + at_once]):
-                    yield chunk
-                    progress.advance(task, len(chunk))
-    finally:
-        pool.shutdown(cancel_futures=True)
-    if failures:
-        named = [failures[index] for index in sorted(failures)[:_NAMED_FAILURES]]
-        raise UapmlError(
-            f"{name}: cannot read {len(failures)} of {count} images; remove or convert them:\n  "
-            + "\n  ".join(named)
-        )
+def _undecoded(image: Image.Image) -> IO[bytes] | None:
+    """The file of an image that has only been opened, which reads faster than the image loads."""
+    untouched = getattr(image, "tile", None) and not getattr(image, "decoderconfig", None)
+    if untouched and image.format in (*FORMATS, "MPO") and image.tell() == 0:
+        return getattr(image, "fp", None)
+    return None
 
 
-def resized(name: str, pixels: Pixels, size: int, show: bool) -> Pixels:
-    """Images [n, H, W, 1 to 4] at `size` and without alpha, as their files would have loaded."""
-    if pixels.shape[1:] in ((size, size, 1), (size, size, 3)):
-        return pixels
-    planes = pixels[..., 0] if pixels.shape[3] == 1 else pixels
-
-    def read(index: int) -> Pixels:
-        return to_pixels(Image.fromarray(planes[index]), size)
-
-    def identity() -> object:
-        return [pixels.shape, hashlib.sha256(np.ascontiguousarray(pixels).data).hexdigest()]
-
-    return gather(name, read, len(pixels), size, show, identity)
+def _fail(error: UapmlError) -> Pixels:
+    raise error

@@ -1,5 +1,6 @@
 """Reading classes and splits off the paths in a folder or a zip."""
 
+import re
 import unicodedata
 from collections.abc import Iterable
 from pathlib import PurePosixPath
@@ -8,11 +9,9 @@ from typing import NamedTuple
 from uapml_ext.data.image_set import SPLIT_NAMES
 from uapml_ext.errors import UapmlError
 
-# HEIC and AVIF are listed so that they are refused by name, not passed over in silence.
-_IMAGE_SUFFIXES = frozenset(
-    f".{suffix}"
-    for suffix in "jpg jpeg jfif png webp bmp tif tiff gif pbm pgm ppm heic heif avif".split()  # noqa: SIM905
-)
+# A suffix that moved from the second to the first would change the data of saved runs.
+_READ = re.compile(r"\.(jpe?g|jfif|png|webp|bmp|tiff?|gif|p[bgp]m|hei[cf]|avif)\Z", re.I)
+_UNREAD = re.compile(r"\.(arw|cr[23]|dcm|dng|exr|hif|jp[2e]|jxl|nef|orf|psd|raf|rw2|svg)\Z", re.I)
 _EXPECTED = "expected <class>/<image>, optionally under train/, val/ and test/"
 
 
@@ -28,6 +27,16 @@ def is_junk(name: str) -> bool:
     return name.startswith(".") or name in ("__MACOSX", "@eaDir")
 
 
+def is_image(name: str) -> bool:
+    return bool(_READ.search(name)) and not is_junk(name)
+
+
+def unread_images(files: Iterable[str]) -> list[str]:
+    """The files that are pictures, but of a kind that is passed over."""
+    pictures = filter(_UNREAD.search, files)
+    return [file for file in pictures if not any(map(is_junk, PurePosixPath(file).parts))]
+
+
 def read_layout(source: str, files: Iterable[str]) -> Layout:
     """The layout of `files`, which are paths with forward slashes, relative to `source`."""
     # macOS stores accents decomposed; normalising gives one order and one name everywhere.
@@ -35,9 +44,11 @@ def read_layout(source: str, files: Iterable[str]) -> Layout:
     folders = {
         file: path.parts[:-1]
         for file, path in sorted(paths.items(), key=lambda item: item[1].parts)
-        if path.suffix.lower() in _IMAGE_SUFFIXES and not any(map(is_junk, path.parts))
+        if is_image(path.name) and not any(map(is_junk, path.parts))
     }
     if not folders:
+        if unread := unread_images(paths):
+            raise UapmlError(f"{source}: {unread[0]} is in a format that is not read; save as JPEG")
         raise UapmlError(f"{source} holds no images; {_EXPECTED}")
     while _has_wrapper(set(folders.values())):
         folders = {file: parts[1:] for file, parts in folders.items()}

@@ -9,8 +9,9 @@ from typing import Protocol
 
 from uapml_ext.data.arrays import ImageArrays
 from uapml_ext.data.folders import ImageFiles
+from uapml_ext.data.gather import resized
 from uapml_ext.data.image_set import ImageSet
-from uapml_ext.data.images import resized
+from uapml_ext.data.pixels import DECODING
 from uapml_ext.data.rotations import with_rotations
 from uapml_ext.data.spelling import Spelling
 from uapml_ext.errors import UapmlError
@@ -19,22 +20,40 @@ Source = str | os.PathLike[str] | ImageSet
 
 # Anything larger is taken for a photo, and gets miniImageNet's size.
 _LARGEST_OWN_SIZE, _PHOTO_SIZE = 128, 84
+_LARGEST_SIZE = 4096
 
 
 class _Reader(Protocol):
     def own_size(self) -> int: ...
-    def load(self, size: int, show: bool) -> ImageSet: ...
+    def load(self, size: int, show: bool, decoding: int) -> ImageSet: ...
 
 
-def load_set(source: Source, image_size: int | None = None, *, progress: bool = False) -> ImageSet:
+def load_set(
+    source: Source,
+    image_size: int | None = None,
+    *,
+    progress: bool = False,
+    decoding: int = DECODING,
+) -> ImageSet:
     """A folder, zip or .npz file as square images, by default at their own size."""
-    return load_sets([source], image_size, progress=progress)[0]
+    return load_sets([source], image_size, progress=progress, decoding=decoding)[0]
 
 
 def load_sets(
-    sources: Source | Sequence[Source], image_size: int | None = None, *, progress: bool = False
+    sources: Source | Sequence[Source],
+    image_size: int | None = None,
+    *,
+    progress: bool = False,
+    decoding: int = DECODING,
 ) -> list[ImageSet]:
-    """Several data sets at one size, by default the smallest of their own sizes."""
+    """Several data sets at one size, by default the smallest of their own sizes.
+
+    `decoding` is for the data of a saved run, which records the rules that decoded it.
+    """
+    if image_size is not None and not 1 <= image_size <= _LARGEST_SIZE:
+        raise UapmlError(f"image_size is {image_size}; expected 1 to {_LARGEST_SIZE}")
+    if not 1 <= decoding <= DECODING:
+        raise UapmlError(f"decoding is {decoding}, but this release knows 1 to {DECODING}; upgrade")
     if isinstance(sources, str | os.PathLike | ImageSet):
         sources = [sources]
     if not sources:
@@ -44,7 +63,7 @@ def load_sets(
         if image_size is None:
             own_size = min(reader.own_size() for reader in readers)
             image_size = own_size if own_size <= _LARGEST_OWN_SIZE else _PHOTO_SIZE
-        return [reader.load(image_size, progress) for reader in readers]
+        return [reader.load(image_size, progress, decoding) for reader in readers]
 
 
 @dataclass
@@ -54,8 +73,10 @@ class _InMemory:
     def own_size(self) -> int:
         return max(self.data.images.shape[1:3])
 
-    def load(self, size: int, show: bool) -> ImageSet:
-        return replace(self.data, images=resized(self.data.name, self.data.images, size, show))
+    def load(self, size: int, show: bool, decoding: int) -> ImageSet:
+        return replace(
+            self.data, images=resized(self.data.name, self.data.images, size, show, decoding)
+        )
 
 
 @dataclass
@@ -65,8 +86,8 @@ class _Rotated:
     def own_size(self) -> int:
         return self.reader.own_size()
 
-    def load(self, size: int, show: bool) -> ImageSet:
-        return with_rotations(self.reader.load(size, show))
+    def load(self, size: int, show: bool, decoding: int) -> ImageSet:
+        return with_rotations(self.reader.load(size, show, decoding))
 
 
 def _reader(source: Source, resources: ExitStack) -> _Reader:

@@ -7,6 +7,7 @@ from typing import Any, Self
 from uapml_ext.backbones import Frozen, build_backbone, is_pretrained
 from uapml_ext.backbones.pretrained import default_size, portable
 from uapml_ext.data import ImageSet, Mixture, Source, load_sets
+from uapml_ext.data.pixels import DECODING
 from uapml_ext.data.rotations import ROTATIONS, TURNS
 from uapml_ext.errors import UapmlError
 from uapml_ext.methods import Method, method_named
@@ -72,6 +73,7 @@ class RunConfig:
     method_settings: Settings
     channels: int
     data: tuple[DataRecord, ...]
+    decoding: int = DECODING  # the rules by which its images became pixels
 
     @classmethod
     def from_saved(cls, saved: Mapping[str, Any]) -> Self:
@@ -81,6 +83,7 @@ class RunConfig:
             method_named(settings.method).settings_type.from_saved(saved["method_settings"]),
             int(saved["channels"]),
             tuple(DataRecord(**record) for record in saved["data"]),
+            int(saved.get("decoding", 1)),
         )
 
     def build(self, weights: bool = True) -> Method:
@@ -131,21 +134,25 @@ class RunConfig:
             sources = [record.path for record in self.data if record.path]
             if len(sources) < len(self.data):
                 raise UapmlError("the run was trained on data in memory; pass it again as data")
-        mixture = self.mixture(sources, progress)
-        if len(mixture.sets) != len(self.data):
+        size = self.settings.image_size
+        sets = load_sets(sources, size, progress=progress, decoding=self.decoding)
+        if len(sets) != len(self.data):
             raise UapmlError(
-                f"data names {len(mixture.sets)} sets but the run has {len(self.data)} "
+                f"data names {len(sets)} sets but the run has {len(self.data)} "
                 f"({', '.join(record.name for record in self.data)}); name the same ones"
             )
-        for data, record in zip(mixture.sets, self.data, strict=True):
+        for data, record in zip(sets, self.data, strict=True):
             if data.fingerprint() != record.fingerprint:
                 changed = sorted(set(data.class_names) ^ record.split.keys())
                 what = f"classes, such as {changed[0]!r}," if changed else "images or labels"
+                older = f" (if load_set read it, give that decoding={self.decoding})"
                 raise UapmlError(
                     f"{data.path or data.name} has other {what} than the {record.name} that the "
                     "run was trained on; restore it, or name it as data to evaluate it as it is"
+                    + (older if self.decoding < DECODING and not changed else "")
                 )
-        return mixture
+        pairs = zip(sets, self.data, strict=True)
+        return Mixture([data.with_split(0, record.split) for data, record in pairs], self.channels)
 
     def _split_of(self, data: ImageSet) -> dict[str, str] | None:
         """The stored split of the set that `data` is, even if it was moved, cut or has grown."""
