@@ -54,6 +54,29 @@ bool is_contiguous(const DlTensor& t) {
   return true;
 }
 
+std::uintptr_t address_of(const DlTensor& t) {
+  return reinterpret_cast<std::uintptr_t>(t.data) + t.byte_offset;
+}
+
+// Torch appends its C++ stack to the errors that it reports through DLPack.
+std::string first_line(const std::string& text) { return text.substr(0, text.find('\n')); }
+
+struct AllocationFailure {
+  Index bytes;
+  std::string cause;
+
+  // The allocator also reports a GPU's earlier faults, which must not pass for a lack of memory.
+  [[noreturn]] void raise(std::string_view op) const {
+    const auto says = [&](const char* words) { return cause.find(words) != std::string::npos; };
+    if (!says("out of memory") && !says("can't allocate memory")) throw std::runtime_error(cause);
+    const std::string message = std::string(op) + ": out of memory for a workspace of " +
+                                std::to_string(ceil_div(bytes, Index(1) << 20)) +
+                                " MiB; pass smaller tensors, or fewer tasks at a time. " + cause;
+    py::set_error(py::module_::import("torch").attr("OutOfMemoryError"), message.c_str());
+    throw py::error_already_set();
+  }
+};
+
 const DlExchange* open_table(py::handle capsule) {
   auto* table =
       static_cast<const DlExchange*>(PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
@@ -88,7 +111,9 @@ class PythonCall final : public Context {
     } else if (PyUnicode_Check(value)) {
       arguments.push_back({Argument::Kind::text, 0, py::cast<std::string_view>(value)});
     } else if (PyFloat_Check(value) || PyLong_Check(value)) {
-      arguments.push_back({Argument::Kind::number, py::cast<double>(value)});
+      const double number = PyFloat_AsDouble(value);
+      if (number == -1 && PyErr_Occurred()) throw py::error_already_set();
+      arguments.push_back({Argument::Kind::number, number});
     } else {
       arguments.push_back(read_tensor(value));
     }
@@ -103,7 +128,9 @@ class PythonCall final : public Context {
     const auto set_error = [](void* to, const char*, const char* message) {
       *static_cast<std::string*>(to) = message;
     };
-    if (torch_->allocate(&like, &memory, &error, set_error)) throw std::runtime_error(error);
+    if (torch_->allocate(&like, &memory, &error, set_error)) {
+      throw AllocationFailure{bytes, first_line(error)};
+    }
     memory_.push_back(memory);
     return static_cast<char*>(memory->tensor.data) + memory->tensor.byte_offset;
   }
@@ -112,25 +139,50 @@ class PythonCall final : public Context {
   // The view is valid for as long as the tensor is.
   DlTensor view(py::handle tensor) const {
     DlTensor t;
-    if (torch_->view(tensor.ptr(), &t)) throw py::error_already_set();
-    return t;
+    if (!torch_->view(tensor.ptr(), &t)) return t;
+    const py::error_already_set error;
+    throw py::type_error(
+        "uapml_ext: a kernel takes dense tensors; convert others with .to_dense(). " +
+        first_line(py::str(error.value())));
+  }
+
+  // A view of freed storage, as FSDP leaves behind, has its offset for an address. Asking torch
+  // takes longer than the rest of a tensor's reading, so only a low address raises the question.
+  static bool holds_data(py::handle tensor, const DlTensor& t) {
+    const std::uint64_t address = address_of(t);
+    if (address >> 40) return true;
+    return t.data && address != tensor.attr("storage_offset")().cast<std::uint64_t>() * t.bits / 8;
+  }
+
+  // The method that makes a copy which a kernel can read, or null if it can read the tensor itself.
+  static const char* copy_method(py::handle tensor, const DlTensor& t, Index size) {
+    if (!is_contiguous(t)) return "contiguous";
+    // `torch.frombuffer` can start at any byte.
+    if (address_of(t) & (t.bits / 8 - 1)) return "clone";
+    // DLPack drops the sign of a lazily negated view, `z.conj().imag`. A longer one is strided.
+    return size == 1 && tensor.attr("is_neg")().cast<bool>() ? "clone" : nullptr;
   }
 
   Argument read_tensor(py::handle tensor) {
     DlTensor t = view(tensor);
-    if (!is_contiguous(t)) t = view(copies_.emplace_back(tensor.attr("contiguous")()));
+    const Argument::Kind kind = kind_of(t);
     const bool on_host = t.device_type == kDlCpu || t.device_type == kDlPinned;
     if (arguments.empty() && t.device_type == kDlCuda) use_gpu(t.device_id);
     if (device < 0 ? !on_host : t.device_type != kDlCuda || t.device_id != device) {
       throw py::value_error("uapml_ext: a kernel's tensors must be on one device");
     }
-    Index size = 1;
+    // Unsigned, because the sizes beside a zero may be too large to multiply.
+    std::uint64_t size = 1;
     for (int axis = 0; axis < t.dimensions; ++axis) size *= t.shape[axis];
-    if (size && !(t.data && is_contiguous(t))) {
-      throw py::value_error("uapml_ext: a kernel's tensors must hold data");
+    if (size == 0) return {kind, 0, {}, nullptr, t.shape, t.dimensions, 0};
+    if (!holds_data(tensor, t)) {
+      throw py::value_error("uapml_ext: a kernel's tensors must hold data; one has no storage");
     }
-    void* data = size ? static_cast<char*>(t.data) + t.byte_offset : nullptr;
-    return {kind_of(t), 0, {}, data, t.shape, t.dimensions, size};
+    if (const char* method = copy_method(tensor, t, size)) {
+      t = view(copies_.emplace_back(tensor.attr(method)()));
+    }
+    return {kind,         0,          {}, reinterpret_cast<void*>(address_of(t)), t.shape,
+            t.dimensions, Index(size)};
   }
 
   void use_gpu(int number) {
@@ -148,8 +200,12 @@ void launch_from_python(std::string_view op, bool backward, const py::tuple& arg
   PythonCall call(exchange_table);
   call.threads = most(threads, 1);
   call.read(arguments.ptr());
-  const py::gil_scoped_release unlock;
-  launch(op, backward, call.arguments, call);
+  try {
+    const py::gil_scoped_release unlock;
+    launch(op, backward, call.arguments, call);
+  } catch (const AllocationFailure& failure) {
+    failure.raise(op);
+  }
 }
 
 // Adds a value's type and what ops/native.py's `describe` promises. False if it cannot.

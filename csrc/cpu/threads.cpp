@@ -7,6 +7,7 @@
 
 #ifdef _OPENMP
 #include <omp.h>
+#include <pthread.h>
 #endif
 
 namespace uapml::cpu {
@@ -16,11 +17,23 @@ struct alignas(kCacheLine) Barrier {
   std::atomic<unsigned> round{0};
 };
 
+#ifdef _OPENMP
+namespace {
+
+// A forked child inherits the record of its parent's OpenMP pool but not the threads, and a
+// parallel region would wait for them forever.
+thread_local bool has_pool = false, lost_pool = false;
+[[maybe_unused]] const int watches_forks =
+    pthread_atfork(nullptr, nullptr, [] { lost_pool = has_pool; });
+
+}  // namespace
+#endif
+
 void run_teams([[maybe_unused]] int pool, [[maybe_unused]] int threads, [[maybe_unused]] int teams,
                void (*body)(const Member&, void*), void* data) {
 #ifdef _OPENMP
-  // One thread stays out of OpenMP, which hangs in a forked DataLoader worker.
-  if (threads > 1) {
+  if (threads > 1 && !lost_pool) {
+    has_pool = true;
     std::vector<Barrier> barriers(teams);
     // The whole pool, even if some of it stays idle: GCC's runtime ends the threads that a region
     // leaves out, and torch's next op would have to start them again.
