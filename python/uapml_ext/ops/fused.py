@@ -15,7 +15,7 @@ from torch._C._functorch import is_legacy_batchedtensor
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
-from uapml_ext.ops.native import PLAIN_TENSORS, launch
+from uapml_ext.ops.native import HAS_KERNELS, PLAIN_TENSORS, launch
 from uapml_ext.reference.arguments import Prior
 
 _LIBRARY = torch.library.Library("uapml_ext", "FRAGMENT")
@@ -64,7 +64,7 @@ class FusedOp:
 
     def __call__(self, call: Any) -> Sequence[Tensor]:
         tensors = call[: self.tensors]
-        if not (tensors[0].is_cpu or tensors[0].is_cuda):
+        if not (HAS_KERNELS and (tensors[0].is_cpu or tensors[0].is_cuda)):
             return self.twin(*call)
         if in_transform() or forward_ad._current_level >= 0:
             return self.twin(*call)
