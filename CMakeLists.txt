@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.24)
 project(uapml_ext LANGUAGES CXX)
 
 option(UAPML_CUDA "Build the CUDA kernels, if nvcc is found" ON)
+option(UAPML_AVX512 "Build the AVX-512 kernels on x86-64" ON)
 
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CUDA_STANDARD 17)
@@ -46,8 +47,11 @@ uapml_add_kernels(_C baseline csrc/cpu/kernels.cpp)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   target_compile_definitions(_C PRIVATE UAPML_X86)
   uapml_add_kernels(_C avx2 csrc/cpu/kernels.cpp -mavx2 -mfma)
-  uapml_add_kernels(_C avx512 csrc/cpu/kernels.cpp
-    -mavx2 -mfma -mavx512f -mavx512vl -mavx512dq -mavx512bw)
+  if(UAPML_AVX512)
+    target_compile_definitions(_C PRIVATE UAPML_AVX512)
+    uapml_add_kernels(_C avx512 csrc/cpu/kernels.cpp
+      -mavx2 -mfma -mavx512f -mavx512vl -mavx512dq -mavx512bw)
+  endif()
 endif()
 
 if(cuda_architectures)

@@ -32,6 +32,8 @@ std::vector<std::string> instruction_sets() {
 #ifdef UAPML_X86
   if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return names;
   names.emplace_back("avx2");
+#endif
+#ifdef UAPML_AVX512
   if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vl") &&
       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512bw")) {
     names.emplace_back("avx512");
@@ -59,9 +61,11 @@ bool has_threads() {
 
 template <class Problem>
 void run(const Problem& problem, Context& context) {
-#ifdef UAPML_X86
-  const std::size_t position = active();
+  [[maybe_unused]] const std::size_t position = active();
+#ifdef UAPML_AVX512
   if (position == 2) return avx512::run(problem, context);
+#endif
+#ifdef UAPML_X86
   if (position == 1) return avx2::run(problem, context);
 #endif
   baseline::run(problem, context);
