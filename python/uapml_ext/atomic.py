@@ -1,5 +1,6 @@
 """Writing a file whole or not at all."""
 
+import glob
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,15 +10,31 @@ from typing import IO
 
 @contextmanager
 def replacing(path: Path) -> Iterator[IO[bytes]]:
-    """A file that becomes `path` when the block ends. A crash or a full disk leaves the old one."""
-    partial = path.with_name(f".{path.name}.partial")
+    """A file that becomes `path` when the block ends. A crash or a full disk leaves the old one.
+
+    Of two writers at once, the later one wins and the earlier one fails. No link is followed.
+    """
+    partial = path.with_name(f".{path.name}.{os.urandom(4).hex()}.partial")
     try:
-        with partial.open("wb") as file:
+        # A killed process leaves its partial file behind.
+        for stale in path.parent.glob(f".{glob.escape(path.name)}.{'?' * 8}.partial"):
+            stale.unlink(missing_ok=True)
+        with partial.open("xb") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(path)
+        try:
+            partial.replace(path)
+        except FileNotFoundError as error:
+            raise OSError(error.errno, "Another process took over writing") from error
     except OSError as error:
+        if error.errno is None or error.filename not in (None, str(partial)):
+            raise  # It is about something else, such as a file that the block read.
         raise OSError(error.errno, error.strerror, str(path)) from error
     finally:
         partial.unlink(missing_ok=True)
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    with replacing(path) as file:
+        file.write(content)

@@ -1,31 +1,75 @@
 """Files that are written whole or not at all, and carry a format version."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import safetensors.torch
+from filelock import FileLock, Timeout
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from uapml_ext.atomic import replacing
+from uapml_ext.atomic import write_atomically
 from uapml_ext.errors import UapmlError
 
 FORMAT = 1
+LOCK = ".lock"
+_REMEDY = "restore it from a copy, or train again"
+_MALFORMED = (LookupError, TypeError, AttributeError, ValueError, OverflowError, RecursionError)
 
 
-def write_atomically(path: Path, content: bytes) -> None:
-    with replacing(path) as file:
-        file.write(content)
+@contextmanager
+def locked(folder: Path, job: str) -> Iterator[None]:
+    """The sole right to write in a folder. The system takes it back from a process that dies."""
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        held = FileLock(own(folder / LOCK)).acquire(blocking=False)
+    except Timeout:
+        raise UapmlError(
+            f"another {job} is using {folder}; wait for it, or name another folder"
+        ) from None
+    with held:
+        yield
+
+
+def own(path: Path) -> Path:
+    """`path`, given that it is no link, through which a received folder could write elsewhere."""
+    if path.is_symlink():
+        raise UapmlError(f"{path} is a link, and writing would follow it; remove the link")
+    return path
+
+
+def check_empty(folder: Path) -> None:
+    if folder.exists() and (
+        not folder.is_dir() or any(not path.name.startswith(".") for path in folder.iterdir())
+    ):
+        raise UapmlError(f"{folder} is not an empty folder; name a new or empty one")
 
 
 def write_json(path: Path, content: Mapping[str, Any]) -> None:
     write_atomically(path, (json.dumps({"format": FORMAT, **content}, indent=2) + "\n").encode())
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    return _parse(path, path.read_bytes())
+@contextmanager
+def reading_json(path: Path, remedy: str = _REMEDY) -> Iterator[dict[str, Any]]:
+    """A file's content, for a block that is `interpreting` it."""
+    content = _parse(path, path.read_bytes(), remedy)
+    del content["format"]
+    with interpreting(path, remedy):
+        yield content
+
+
+@contextmanager
+def interpreting(path: Path, remedy: str = _REMEDY) -> Iterator[None]:
+    """A block that takes a file's content apart. If that has the wrong form, the file is named."""
+    try:
+        yield
+    except UapmlError:
+        raise
+    except _MALFORMED as error:
+        raise damaged(path, f"{type(error).__name__}: {error}", remedy) from error
 
 
 def packed(tensors: Mapping[str, Tensor], notes: Mapping[str, Any] | None = None) -> bytes:
@@ -40,24 +84,36 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor], notes: Mapping[str,
 
 
 def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    with _opened(path) as (file, notes):
+        return {name: file.get_tensor(name) for name in file.keys()}, notes  # noqa: SIM118
+
+
+def read_notes(path: Path) -> dict[str, Any]:
+    with _opened(path) as (_, notes):
+        return notes
+
+
+def damaged(path: Path, cause: object, remedy: str = _REMEDY) -> UapmlError:
+    return UapmlError(f"{path} is damaged ({cause}); {remedy}")
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[tuple[Any, dict[str, Any]]]:
+    if not path.is_file():
+        raise UapmlError(f"{path} is missing; {_REMEDY}")
     try:
         with safe_open(path, "pt") as file:
-            notes = _parse(path, (file.metadata() or {}).get("uapml", ""))
-            return {name: file.get_tensor(name) for name in file.keys()}, notes  # noqa: SIM118
+            yield file, _parse(path, (file.metadata() or {}).get("uapml", ""))
     except SafetensorError as error:
         raise damaged(path, error) from error
 
 
-def damaged(path: Path, cause: object) -> UapmlError:
-    return UapmlError(f"{path} is damaged ({cause}); restore it from a copy, or train again")
-
-
-def _parse(path: Path, text: str | bytes) -> dict[str, Any]:
+def _parse(path: Path, text: str | bytes, remedy: str = _REMEDY) -> dict[str, Any]:
     try:
         content = json.loads(text)
         version = int(content["format"])
-    except (ValueError, KeyError, TypeError) as error:
-        raise damaged(path, "it has no readable format version") from error
+    except _MALFORMED as error:
+        raise damaged(path, "it has no readable format version", remedy) from error
     if version > FORMAT:
         raise UapmlError(
             f"{path} has format {version} but this release reads up to {FORMAT}; upgrade uapml_ext"

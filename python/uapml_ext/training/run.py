@@ -2,16 +2,16 @@
 
 import json
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
-from filelock import FileLock, Timeout
 from torch.optim import Optimizer
 
+from uapml_ext.atomic import write_atomically
 from uapml_ext.errors import UapmlError
 from uapml_ext.methods import Method
 from uapml_ext.training import files
@@ -31,6 +31,13 @@ class Metrics:
     val_ci95: float | None
     seconds: float  # since the run began, breaks left out
 
+    @classmethod
+    def from_saved(cls, saved: Mapping[str, Any]) -> Self:
+        line = cls(**saved)
+        val, ci95 = (None if x is None else float(x) for x in (line.val_accuracy, line.val_ci95))
+        loss, accuracy, seconds = map(float, (line.loss, line.accuracy, line.seconds))
+        return cls(int(line.iteration), loss, accuracy, val, ci95, seconds)
+
 
 def best_of(history: Sequence[Metrics]) -> Metrics:
     """The highest validation accuracy; the latest among equals, or without validation."""
@@ -43,17 +50,13 @@ class Run:
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self.folder = Path(folder).expanduser()
         self._config_path = self.folder / "run.json"
+        self._metrics_path = self.folder / "metrics.jsonl"
 
     def config(self) -> RunConfig:
         if not self._config_path.is_file():
             raise UapmlError(f"{self.folder} holds no run; name the out folder of a training")
-        saved = files.read_json(self._config_path)
-        try:
+        with files.reading_json(self._config_path) as saved:
             return RunConfig.from_saved(saved)
-        except UapmlError:
-            raise
-        except (KeyError, TypeError, AttributeError, ValueError) as error:
-            raise files.damaged(self._config_path, repr(error)) from error
 
     def model(self, checkpoint: str = "best", device: str = "cpu", **changes: Any) -> Method:
         """The trained model in evaluation mode, with any of its test-time settings changed."""
@@ -61,46 +64,69 @@ class Run:
 
     def open(self, config: RunConfig, checkpoint: str, device: torch.device) -> tuple[Method, int]:
         """The model of `config` with a checkpoint's weights, and that checkpoint's iteration."""
-        if not self._path(checkpoint).is_file():
+        if not self.has(checkpoint):
             raise UapmlError(
                 f"{self.folder} has no {checkpoint} checkpoint; resume its training to get one"
             )
         with seeded(device, 0):  # Leaves the caller's random state as it was.
             model = config.build(weights=False)
-        history = self._load(checkpoint, model)
+        history = self.load(checkpoint, model)
         return model.to(device).eval(), history[-1].iteration
+
+    def exists(self) -> bool:
+        return self._config_path.exists()
 
     def started(self) -> bool:
         """Whether there is a checkpoint to carry on from."""
-        return self._path("latest").exists()
+        return self.has("latest")
 
     def check_unused(self) -> None:
-        if self._config_path.exists():
+        if self.exists():
             raise UapmlError(
                 f"{self.folder} already holds a run; resume it, or name another folder"
             )
-        if self.folder.exists() and (
-            not self.folder.is_dir()
-            or any(not p.name.startswith(".") for p in self.folder.iterdir())
-        ):
-            raise UapmlError(f"{self.folder} is not an empty folder; name a new or empty one")
+        files.check_empty(self.folder)
 
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        """The sole right to write here. The system takes it back from a process that dies."""
-        self.folder.mkdir(parents=True, exist_ok=True)
-        try:
-            held = FileLock(self.folder / ".lock").acquire(blocking=False)
-        except Timeout:
-            raise UapmlError(
-                f"another training is using {self.folder}; wait for it, or name another folder"
-            ) from None
-        with held:
-            yield
+    def locked(self) -> AbstractContextManager[None]:
+        return files.locked(self.folder, "training")
 
     def create(self, config: RunConfig) -> None:
-        self.check_unused()
         files.write_json(self._config_path, asdict(config))
+
+    @contextmanager
+    def begun(self, config: RunConfig) -> Iterator[None]:
+        """Lock and create a new run. If it fails before its first checkpoint, nothing is left.
+
+        The remedy is then other settings, which this folder would refuse. Ctrl-C is no failure.
+        """
+        was_there = self.folder.exists()
+        with self.locked():
+            self.check_unused()
+            try:
+                self.create(config)
+                yield
+            except Exception:
+                if not self.started():
+                    for path in (self._path("best"), self._path("backbone"), self._config_path):
+                        path.unlink(missing_ok=True)
+                    if not was_there:
+                        with suppress(OSError):
+                            (self.folder / files.LOCK).unlink()
+                            self.folder.rmdir()
+                raise
+
+    def history(self) -> list[Metrics]:
+        """A line for each checkpoint so far. It outlives the weights."""
+        if self.started():
+            return self._history_in("latest")
+        if not self._metrics_path.exists():
+            return []
+        with files.interpreting(self._metrics_path):
+            lines = self._metrics_path.read_bytes().splitlines()
+            return [Metrics.from_saved(json.loads(line)) for line in lines]
+
+    def has(self, checkpoint: str) -> bool:
+        return self._path(checkpoint).is_file()
 
     def save(self, model: Method, optimizer: Optimizer, history: Sequence[Metrics]) -> None:
         notes = {"history": [asdict(line) for line in history]}
@@ -116,26 +142,41 @@ class Run:
     def restore(self, model: Method, optimizer: Optimizer) -> list[Metrics]:
         """Load the latest checkpoint, if there is one, and return the history up to it."""
         if not self.started():
+            # A crash can leave only the first best checkpoint without a latest one.
+            if self.has("best") and (self.history() or len(self._history_in("best")) > 1):
+                raise UapmlError(
+                    f"{self._path('latest')} is missing, and starting again would replace the "
+                    "best checkpoint; restore it, or train into a new folder"
+                )
             return []
-        history = self._load("latest", model, optimizer)
+        history = self.load("latest", model, optimizer)
         self._write_metrics(history)
         return history
 
-    def _load(
+    def load(
         self, checkpoint: str, model: Method, optimizer: Optimizer | None = None
     ) -> list[Metrics]:
+        """Give the model, and any optimizer, a checkpoint's state. Returns the history up to it."""
         tensors, notes = files.read_tensors(self._path(checkpoint))
         if frozen_state(model):
             tensors |= files.read_tensors(self._path("backbone"))[0]
         try:
             load_state(tensors, model, optimizer)
-            return [Metrics(**line) for line in notes["history"]]
-        except (RuntimeError, KeyError, TypeError) as error:
+        except torch.OutOfMemoryError:
+            raise
+        except (RuntimeError, KeyError, TypeError, ValueError) as error:
             raise files.damaged(self._path(checkpoint), "it does not match run.json") from error
+        return self._history_in(checkpoint, notes)
+
+    def _history_in(self, checkpoint: str, notes: Mapping[str, Any] | None = None) -> list[Metrics]:
+        path = self._path(checkpoint)
+        with files.interpreting(path):
+            first, *rest = map(Metrics.from_saved, (notes or files.read_notes(path))["history"])
+        return [first, *rest]
 
     def _write_metrics(self, history: Sequence[Metrics]) -> None:
         lines = "".join(json.dumps(asdict(line)) + "\n" for line in history)
-        files.write_atomically(self.folder / "metrics.jsonl", lines.encode())
+        write_atomically(self._metrics_path, lines.encode())
 
     def _path(self, checkpoint: str) -> Path:
         return self.folder / f"{checkpoint}.safetensors"

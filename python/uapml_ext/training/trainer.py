@@ -88,9 +88,7 @@ def train(
         # Every check of the settings and the data comes before the first write.
         with ranks.together():
             if ranks.first:
-                held.enter_context(run.locked())
-                if not resume:
-                    run.create(config)
+                held.enter_context(run.locked() if resume else run.begun(config))
         history = trainer.fit(run, held.enter_context(bars(progress)), graph)
     return Trained(run.folder, history, best_of(history), ranks.rank)
 
@@ -156,6 +154,8 @@ class Trainer:
         ranks, history = self.ranks, self._restore(run)
         done, spent = (history[-1].iteration, history[-1].seconds) if history else (0, 0.0)
         total, began = self.settings.iterations, time.monotonic() - spent
+        if done >= total:
+            return history
         with ranks.together():
             self.prepare(progress, graph)
         task = progress.add_task("Training", total=total, completed=done)
@@ -182,6 +182,7 @@ class Trainer:
                         + (f"  val {score}" if score else "")
                     )
             done = stretch.stop
+        progress.remove_task(task)
         return self._shared(history)
 
     def _restore(self, run: Run) -> list[Metrics]:
