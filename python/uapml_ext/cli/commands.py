@@ -24,6 +24,7 @@ Data = Annotated[
     typer.Option(metavar="SET", help="A folder, zip or .npz of labelled images; repeat to mix."),
 ]
 Device = Annotated[str, typer.Option(help="cpu, cuda, cuda:1, mps, or auto for CUDA if present.")]
+Graph = Annotated[bool, typer.Option(help="On a GPU, replay the step as a CUDA graph.")]
 InnerSteps = Annotated[int | None, typer.Option(help="Short for --set inner_steps=N.")]
 Assignments = Annotated[
     list[str] | None,
@@ -62,7 +63,7 @@ def train(
         bool, typer.Option("--resume", help="Carry on the run, with its own settings and data.")
     ] = False,
     device: Device = "auto",
-    graph: Annotated[bool, typer.Option(help="On a GPU, replay the step as a CUDA graph.")] = True,
+    graph: Graph = True,
     quiet: Quiet = False,
     inner_steps: InnerSteps = None,
     assignments: Assignments = None,

@@ -1,7 +1,6 @@
 """Command-line flags that derive from settings."""
 
 import inspect
-import json
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any
 
@@ -9,11 +8,16 @@ import typer
 
 from uapml_ext.errors import UapmlError
 from uapml_ext.settings import Settings, Spec
+from uapml_ext.training.spelling import assigned
 
 Command = Callable[..., None]
 
+# The arguments of the Python calls, which `--set` must not collide with.
+_ARGUMENTS = {"data", "out", "run", "resume", "device", "graph", "progress"}
+_ARGUMENTS |= {"methods", "seeds", "drop", "against", "time_against", "timing", "train", "store"}
 
-def with_flags(settings: type[Settings]) -> Callable[[Command], Command]:
+
+def with_flags(settings: type[Settings] | Mapping[str, Spec]) -> Callable[[Command], Command]:
     """Give a command one flag for each setting, to arrive in its `**flags`.
 
     A flag that is not given arrives as None, so that a recipe or a resumed run can decide.
@@ -22,7 +26,8 @@ def with_flags(settings: type[Settings]) -> Callable[[Command], Command]:
     def decorate(command: Command) -> Command:
         signature = inspect.signature(command)
         own = [p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
-        derived = [_parameter(spec) for spec in settings.specs().values()]
+        specs = settings if isinstance(settings, Mapping) else settings.specs()
+        derived = [_parameter(name, spec) for name, spec in specs.items()]
         command.__signature__ = signature.replace(parameters=own + derived)  # type: ignore[attr-defined]
         command.__annotations__ = {p.name: p.annotation for p in own + derived}
         return command
@@ -33,23 +38,13 @@ def with_flags(settings: type[Settings]) -> Callable[[Command], Command]:
 def given_settings(flags: Mapping[str, Any], assignments: list[str] | None) -> dict[str, Any]:
     """The flags that were given, together with each `--set NAME=VALUE`."""
     given = {name: value for name, value in flags.items() if value is not None}
-    for assignment in assignments or []:
-        name, equals, text = assignment.partition("=")
-        name = name.strip().replace("-", "_")
-        if not equals:
-            raise UapmlError(f"--set {assignment} has no value; write --set NAME=VALUE")
-        if name in given:
-            raise UapmlError(f"{name} is given twice; keep one")
-        if name in ("data", "out", "run", "resume", "device", "graph", "progress"):
-            raise UapmlError(f"{name} is not a setting of a method; see --help")
-        try:
-            given[name] = json.loads(text)
-        except ValueError:
-            given[name] = text
+    given = assigned(assignments or [], given)
+    for name in given.keys() & _ARGUMENTS:
+        raise UapmlError(f"{name} is not a setting of a method; see --help")
     return given
 
 
-def _parameter(spec: Spec) -> inspect.Parameter:
+def _parameter(name: str, spec: Spec) -> inspect.Parameter:
     option = typer.Option(
         help=spec.help + ("" if spec.default is None else f" Default: {spec.default}."),
         metavar="|".join(spec.choices) or None,
@@ -57,5 +52,5 @@ def _parameter(spec: Spec) -> inspect.Parameter:
     )
     annotation = Annotated[spec.kind | None, option]  # type: ignore[name-defined]
     return inspect.Parameter(
-        spec.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
+        name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
     )

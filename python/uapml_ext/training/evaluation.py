@@ -2,17 +2,17 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from uapml_ext.data import EpisodeSampler, Source
+from uapml_ext.data import EpisodeSampler, Mixture, Source
 from uapml_ext.errors import UapmlError
 from uapml_ext.progress import bars
 from uapml_ext.training.features import cached_features
-from uapml_ext.training.options import EvalSettings
+from uapml_ext.training.options import EvalSettings, TrainSettings
 from uapml_ext.training.run import Run
 from uapml_ext.training.runtime import pick_device
-from uapml_ext.training.scoring import Score, episode_accuracies
+from uapml_ext.training.scoring import Score, by_set, episode_accuracies
 
 
 @dataclass(frozen=True)
@@ -46,17 +46,8 @@ def evaluate(
     config = saved.config().for_test({k: value for k, value in given.items() if k not in shared})
     model, iteration = saved.open(config, settings.checkpoint, where)
     mixture = config.mixture(data, progress) if data else config.own_mixture(None, progress)
-    sets = len(mixture.sets)
-    if settings.episodes < sets:
-        raise UapmlError(f"episodes is {settings.episodes}; expected at least {sets}, one a set")
-
-    shape = {
-        name: getattr(settings, name) or getattr(config.settings, name)
-        for name in ("ways", "shots", "queries")
-    }
-    own_most = None if settings.shots else config.settings.max_shots
-    shape["max_shots"] = settings.max_shots or own_most or shape["shots"]
-    sampler = EpisodeSampler(mixture, settings.split, seed=settings.seed, **shape)
+    settings = filled_in(settings, config.settings)
+    sampler = sampler_for(mixture, settings)
     with bars(progress) as shown:
         # Of other data, only the images that the episodes use are embedded.
         cached = config.settings.caches_features and not data
@@ -71,10 +62,9 @@ def evaluate(
         )
     return Evaluation(
         **asdict(Score.of(accuracies)),
-        data_sets={name: Score.of(accuracies[i::sets]) for i, name in enumerate(mixture.names)},
+        data_sets={name: Score.of(own) for name, own in by_set(accuracies, mixture.names).items()},
         protocol={
             **asdict(settings),
-            **shape,
             "iteration": iteration,
             "image_size": config.settings.image_size,
             "batch_norm": model.batch_norm,
@@ -87,3 +77,23 @@ def evaluate(
             "method_settings": asdict(config.method_settings),
         },
     )
+
+
+def filled_in(settings: EvalSettings, training: TrainSettings) -> EvalSettings:
+    """The settings, with the training's shape of a task wherever they leave it open."""
+    shots = settings.shots or training.shots
+    return replace(
+        settings,
+        ways=settings.ways or training.ways,
+        shots=shots,
+        max_shots=settings.max_shots or (None if settings.shots else training.max_shots) or shots,
+        queries=settings.queries or training.queries,
+    )
+
+
+def sampler_for(mixture: Mixture, settings: EvalSettings) -> EpisodeSampler:
+    """The episodes of settings that are filled in."""
+    if settings.episodes < (sets := len(mixture.sets)):
+        raise UapmlError(f"episodes is {settings.episodes}; expected at least {sets}, one a set")
+    shape = {name: getattr(settings, name) for name in ("ways", "shots", "max_shots", "queries")}
+    return EpisodeSampler(mixture, settings.split, seed=settings.seed, **shape)

@@ -1,7 +1,7 @@
 """A model's accuracy on episodes, with each image embedded once."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from rich.progress import Progress
 from torch import Tensor
 
-from uapml_ext.data import EpisodeSampler
+from uapml_ext.data import Batch, EpisodeSampler
 from uapml_ext.data.image_set import Indices
 from uapml_ext.data.rows import Rows
 from uapml_ext.errors import DivergedError
@@ -44,6 +44,11 @@ class Score:
         return f"{self.accuracy:.2%} +/- {self.ci95:.2%}"
 
 
+def by_set(values: NDArray[np.float64], names: Sequence[str]) -> dict[str, NDArray[np.float64]]:
+    """Each data set's share of [..., episodes]. The sets take turns."""
+    return {name: values[..., first :: len(names)] for first, name in enumerate(names)}
+
+
 @torch.no_grad()
 def episode_accuracies(
     model: Method,
@@ -59,6 +64,25 @@ def episode_accuracies(
 
     `rows` may give a frozen backbone's features, to use in place of the mixture's pixels.
     """
+    accuracies = []
+    with seeded(device, seed):
+        for batch in embedded_episodes(model, sampler, episodes, device, progress, rows):
+            logits = model.predict(batch.support, batch.labels, batch.query, sampler.ways)
+            if logits.isnan().any():
+                raise DivergedError("the model predicts NaN; lower its inner or outer rates")
+            accuracies.append((logits.argmax(2) == batch.query_labels).cpu().numpy().mean(1))
+    return np.concatenate(accuracies)
+
+
+def embedded_episodes(
+    model: Method,
+    sampler: EpisodeSampler,
+    episodes: int,
+    device: torch.device,
+    progress: Progress,
+    rows: Rows | None = None,
+) -> Iterator[Batch]:
+    """The sampler's first episodes, a bounded number at a time, with each image embedded once."""
     rows = rows or sampler.mixture.pixels
     used = np.zeros(rows.first[-1], bool)
     for indices in _chunks(episodes, _DRAWS_AT_ONCE):
@@ -71,16 +95,11 @@ def episode_accuracies(
         return table[torch.from_numpy(row[index]).to(device)]
 
     examples = sampler.ways * (sampler.max_shots + sampler.queries)
-    chunks = _chunks(episodes, _VALUES_AT_ONCE // (examples * table[0].numel()))
-    accuracies = np.empty(episodes)
-    with seeded(device, seed):
-        for indices in chunks:
-            batch = sampler.sample(indices).batch(device, fetch)
-            logits = model.predict(batch.support, batch.labels, batch.query, sampler.ways)
-            if logits.isnan().any():
-                raise DivergedError("the model predicts NaN; lower its inner or outer rates")
-            accuracies[indices] = (logits.argmax(2) == batch.query_labels).cpu().numpy().mean(1)
-    return accuracies
+    task = progress.add_task("Adapting", total=episodes)
+    for indices in _chunks(episodes, _VALUES_AT_ONCE // (examples * table[0].numel())):
+        yield sampler.sample(indices).batch(device, fetch)
+        progress.advance(task, len(indices))
+    progress.remove_task(task)
 
 
 @torch.no_grad()
