@@ -14,7 +14,7 @@ def episodes(shape, padded=False, tasks=3, dtype=torch.float64, seed=0):
     labels = torch.arange(3).repeat_interleave(2).repeat(tasks, 1)
     batch = Batch.of(examples, labels.clone(), labels, padded=padded)
     if padded:
-        batch.labels[0, 1] = batch.labels[0, 5] = batch.labels[1, 3] = -100
+        batch.labels[0, 1] = batch.labels[0, 5] = batch.labels[1, 2] = batch.labels[1, 4] = -100
         batch.support[batch.labels < 0] = torch.nan
     return batch
 

@@ -71,7 +71,8 @@ def naive_maml(name, model, batch):
     ("name", "given"),
     [
         ("maml", {}),
-        ("maml", {"first_order": True}),
+        ("maml", {"tasks_at_once": 3}),
+        ("maml", {"first_order": True, "tasks_at_once": 3}),
         ("maml", {"batch_norm": "query"}),
         ("boil", {}),
         ("meta-sgd", {}),

@@ -13,8 +13,8 @@ from torch.nn.functional import normalize, softplus
 
 from uapml_ext.data import Batch
 from uapml_ext.methods.base import Method, Outcome
-from uapml_ext.methods.descent import query_loss, shares, support_gradient, without_padding
-from uapml_ext.reference.arguments import without_autocast
+from uapml_ext.methods.descent import query_loss, support_gradient
+from uapml_ext.reference.arguments import PADDING, without_autocast
 from uapml_ext.settings import Settings, setting
 
 # Both Gaussians start with a deviation of about 0.05, so that the first steps are not all noise.
@@ -80,7 +80,8 @@ class Leo(Method):
     def _adapt(self, support: Tensor, labels: Tensor, ways: int) -> tuple[Tensor, Tensor]:
         """Class weights [B, ways, features], and the penalties on their codes."""
         settings, exact = self.settings, torch.is_grad_enabled() and not self.settings.first_order
-        support, share = without_padding(support, labels), shares(labels, support.dtype)
+        real = labels != PADDING
+        support, share = support.where(real.unsqueeze(2), 0), normalize(real.to(support.dtype), p=1)
         first, mean, deviation = self._sample(self._encode(support, labels, share, ways))
 
         def score(weights: Tensor) -> Tensor:

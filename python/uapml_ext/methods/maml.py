@@ -7,22 +7,17 @@ where they start. Its variants override `rates`, `gradient` or `objective`.
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor, nn
 
 from uapml_ext.data import Batch
 from uapml_ext.methods.base import Method, Outcome
-from uapml_ext.methods.descent import (
-    check_ways,
-    query_loss,
-    shares,
-    support_gradient,
-    without_padding,
-)
+from uapml_ext.methods.descent import check_ways, query_loss, support_gradient
+from uapml_ext.methods.task_groups import Tasks, grouped, settled
 from uapml_ext.methods.task_network import TaskNetwork
-from uapml_ext.reference.arguments import PADDING, without_autocast
+from uapml_ext.reference.arguments import without_autocast
 from uapml_ext.settings import Settings, setting
 
 
@@ -45,13 +40,6 @@ class MamlSettings(Settings):
     )
 
 
-class Support(NamedTuple):
-    examples: Tensor  # [B, N, ...]
-    labels: Tensor  # [B, N]
-    share: Tensor  # [B, N]: the weights of a mean that leaves padding out
-    padded: bool
-
-
 class Maml(Method):
     settings_type: ClassVar[type[Settings]] = MamlSettings
     recipes: ClassVar[Mapping[str, Mapping[str, Any]]] = {"default": {}}
@@ -60,7 +48,7 @@ class Maml(Method):
         self, backbone: nn.Module, features: int, ways: int, settings: MamlSettings
     ) -> None:
         super().__init__(backbone, features, ways, settings)
-        self.settings, self.head = settings, nn.Linear(features, ways)
+        self.settings, self.ways, self.head = settings, ways, nn.Linear(features, ways)
         self.network = TaskNetwork(backbone, self.head)
         self.batch_norm = "running" if self.network.frozen else settings.batch_norm
 
@@ -68,34 +56,34 @@ class Maml(Method):
         """The inner rate: one number, or one for each weight."""
         return self.head.weight.new_full((), self.settings.inner_lr)
 
-    def gradient(self, theta: Tensor, support: Support) -> Tensor:
+    def gradient(self, theta: Tensor, support: Tensor, labels: Tensor) -> Tensor:
         exact = torch.is_grad_enabled() and not self.settings.first_order
-        share = support.share if support.padded else None
-        logits_at = partial(self.network.logits, x=support.examples, share=share, twice=exact)
-        return support_gradient(logits_at, theta, support.labels, support.share, exact)
+        logits_at = partial(self.network.logits, x=support, counted=labels.shape[1], twice=exact)
+        return support_gradient(logits_at, theta, labels, 1 / labels.shape[1], exact)
 
-    def adapt(self, start: Tensor, rates: Tensor, support: Support, query: Tensor) -> Tensor:
+    def adapt(self, start: Tensor, rates: Tensor, tasks: Tasks) -> Tensor:
         """The queries' logits, after steps of theta -= rates * gradient."""
-        settings, theta = self.settings, start.expand(len(query), -1)
+        _, support, labels, query = tasks
+        settings, theta, count = self.settings, start.expand(len(labels), -1), labels.shape[1]
         for _ in range(settings.inner_steps + (0 if self.training else settings.extra_test_steps)):
-            theta = torch.addcmul(theta, rates, self.gradient(theta, support), value=-1)
-        if self.batch_norm != "support":
-            return self.network.logits(theta, query, None)
-        both = torch.cat([support.examples, query], 1)
-        return self.network.logits(theta, both, support.share)[:, support.labels.shape[1] :]
+            theta = torch.addcmul(theta, rates, self.gradient(theta, support, labels), value=-1)
+        if self.batch_norm == "support":
+            return self.network.logits(theta, torch.cat([support, query], 1), count)[:, count:]
+        return self.network.logits(theta, query, query.shape[1])
 
     def objective(self, start: Tensor, rates: Tensor, batch: Batch) -> Outcome:
         """The queries' mean cross-entropy after adapting."""
-        parts = self._parts(batch.support, batch.labels, batch.query, batch.examples is None)
-        losses, logits = [], []
-        for tasks, support, query in parts:
-            scores = self.adapt(start, rates, support, query)
-            loss = query_loss(scores, batch.query_labels[tasks]) * (len(query) / len(batch.query))
-            if len(parts) == 1:
-                return Outcome(loss, scores)
-            losses.append(_settled(loss, start, rates))
-            logits.append(scores.detach())
-        return Outcome(torch.stack(losses).sum(), torch.cat(logits))
+        groups = self._groups(batch.support, batch.labels, batch.query, batch.examples is None)
+        loss, logits = start.new_zeros(()), start.new_empty(*batch.query_labels.shape, self.ways)
+        for tasks in groups:
+            scores = self.adapt(start, rates, tasks)
+            part = query_loss(scores, batch.query_labels[tasks.places]) * (
+                len(scores) / len(logits)
+            )
+            loss = loss + (part if len(groups) == 1 else settled(part, start, rates))
+            logits[tasks.places] = scores.detach()
+            del scores, part  # They would keep this group's activations through the next one.
+        return Outcome(loss, logits)
 
     def forward(self, batch: Batch) -> Outcome:
         batch = self.embed_batch(batch)
@@ -104,31 +92,17 @@ class Maml(Method):
             return self.objective(self.network.flatten(), self.rates(), batch)
 
     def embed(self, images: Tensor) -> Tensor:
-        return self.backbone(images) if self.network.frozen else images
+        return (self.backbone(images) if self.network.frozen else images).to(self.head.weight.dtype)
 
     def predict(self, support: Tensor, labels: Tensor, query: Tensor, ways: int) -> Tensor:
-        check_ways(ways, self.head.out_features)
-        parts = self._parts(support, labels, query, bool((labels == PADDING).any()))
+        check_ways(ways, self.ways)
+        start, rates = self.network.flatten(), self.rates()
+        logits = start.new_empty(*query.shape[:2], ways)
         with without_autocast(labels.device):
-            start, rates = self.network.flatten(), self.rates()
-            return torch.cat([self.adapt(start, rates, *part[1:]) for part in parts])
+            for tasks in self._groups(support, labels, query, padded=True):
+                logits[tasks.places] = self.adapt(start, rates, tasks)
+        return logits
 
-    def _parts(
-        self, support: Tensor, labels: Tensor, query: Tensor, padded: bool
-    ) -> list[tuple[slice, Support, Tensor]]:
-        dtype = self.head.weight.dtype
-        support, query, share = support.to(dtype), query.to(dtype), shares(labels, dtype)
-        support = without_padding(support, labels) if padded else support
-        size = self.settings.tasks_at_once or self.network.tasks_at_once(support, query)
-        slices = (slice(first, first + size) for first in range(0, len(labels), size))
-        return [(s, Support(support[s], labels[s], share[s], padded), query[s]) for s in slices]
-
-
-def _settled(loss: Tensor, *inputs: Tensor) -> Tensor:
-    """The same value and gradient, which is taken now to free the graph behind it."""
-    if not loss.requires_grad:
-        return loss
-    learned = [x for x in inputs if x.requires_grad]
-    gradients = torch.autograd.grad(loss, learned, materialize_grads=True)
-    zeros = [(g * (x - x.detach())).sum() for x, g in zip(learned, gradients, strict=True)]
-    return sum(zeros, loss.detach())
+    def _groups(self, support: Tensor, labels: Tensor, query: Tensor, padded: bool) -> list[Tasks]:
+        most = self.settings.tasks_at_once or self.network.tasks_at_once(support, query)
+        return grouped(support, labels, query, most, padded)

@@ -12,7 +12,7 @@ from torch.nn.functional import normalize
 
 from uapml_ext.data import Batch
 from uapml_ext.methods.base import Outcome
-from uapml_ext.methods.maml import Maml, MamlSettings, Support
+from uapml_ext.methods.maml import Maml, MamlSettings
 from uapml_ext.settings import setting
 
 
@@ -28,12 +28,12 @@ class SharpMaml(Maml):
     settings_type = SharpMamlSettings
     settings: SharpMamlSettings
 
-    def gradient(self, theta: Tensor, support: Support) -> Tensor:
+    def gradient(self, theta: Tensor, support: Tensor, labels: Tensor) -> Tensor:
         if self.settings.sharpness != "up":
             with torch.no_grad():
-                uphill = super().gradient(theta, support)
+                uphill = super().gradient(theta, support, labels)
             theta = theta + self.settings.radius * normalize(uphill, dim=1)
-        return super().gradient(theta, support)
+        return super().gradient(theta, support, labels)
 
     def objective(self, start: Tensor, rates: Tensor, batch: Batch) -> Outcome:
         if self.settings.sharpness != "low" and torch.is_grad_enabled():

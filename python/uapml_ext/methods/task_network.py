@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
-from functools import partial
 from typing import Any
 
 import torch
@@ -15,9 +14,8 @@ from uapml_ext.backbones import Frozen
 from uapml_ext.errors import UapmlError
 from uapml_ext.methods import task_conv4
 
-# Values of input that adapt together. A CPU is fastest within its cache, and a GPU when it is full.
-_VALUES_AT_ONCE = 2**17
-_GPU_FACTOR = 32
+# Values of input that adapt together: 1.4 million pixels in colour.
+_VALUES_AT_ONCE = 2**22
 
 
 class TaskNetwork:
@@ -64,73 +62,59 @@ class TaskNetwork:
 
     def tasks_at_once(self, support: Tensor, query: Tensor) -> int:
         """How many tasks it pays to adapt together, within a bounded memory."""
-        if not (self.frozen or task_conv4.is_plain_conv4(self._backbone)):
-            return 1
-        values = _VALUES_AT_ONCE * (1 if support.is_cpu else _GPU_FACTOR)
-        return max(values // (support[0].numel() + query[0].numel()), 1)
+        # One task keeps a CPU busy, stays in its cache, and can use Winograd's convolution.
+        if self.frozen or (task_conv4.is_plain_conv4(self._backbone) and not support.is_cpu):
+            return max(_VALUES_AT_ONCE // (support[0].numel() + query[0].numel()), 1)
+        return 1
 
-    def logits(self, theta: Tensor, x: Tensor, share: Tensor | None, twice: bool = False) -> Tensor:
+    def logits(self, theta: Tensor, x: Tensor, counted: int, twice: bool = False) -> Tensor:
         """Logits [B, n, ways] of examples [B, n, ...] under weights [B, size].
 
-        Batch norm takes its statistics from each task's first N examples, weighted by `share`
-        [B, N], or from all alike if that is None. `twice` allows for a second derivative.
+        Batch norm takes its statistics from each task's first `counted` examples. `twice` prepares
+        for a second derivative.
         """
         weights = self.unflatten(theta)
         weight, bias = weights.pop("task_head.weight"), weights.pop("task_head.bias")
         if task_conv4.is_plain_conv4(self._backbone):
-            x = task_conv4.features(self._backbone, weights, x, share, twice)
+            x = task_conv4.features(self._backbone, weights, x, counted, twice)
         elif not self.frozen:
-            x = self._task_by_task(weights, x, share, twice)
+            x = self._task_by_task(weights, x, counted, twice)
         return torch.baddbmm(bias.unsqueeze(1), x, weight.mT)
 
     def _task_by_task(
-        self, weights: Mapping[str, Tensor], images: Tensor, share: Tensor | None, twice: bool
+        self, weights: Mapping[str, Tensor], images: Tensor, counted: int, twice: bool
     ) -> Tensor:
-        features = []
+        copies, features = {name: values.unbind() for name, values in weights.items()}, []
         with ExitStack() as stack:
             if twice:  # Fused attention has no second derivative.
                 stack.enter_context(sdpa_kernel(SDPBackend.MATH))
             for layer in self._backbone.modules():
                 if isinstance(layer, nn.Conv2d):  # Our backbones never fuse a layer with a hook.
                     stack.enter_context(layer.register_forward_pre_hook(lambda *_: None))
-            copies = {name: values.unbind() for name, values in weights.items()}
+            stack.enter_context(_TaskStatistics(counted))
             for task, x in enumerate(images):
                 own = {name: values[task] for name, values in copies.items()}
-                with _TaskStatistics(None if share is None else share[task]):
-                    features.append(torch.func.functional_call(self._backbone, own, x))
+                features.append(torch.func.functional_call(self._backbone, own, x))
         return torch.stack(features)
 
 
 class _TaskStatistics(TorchFunctionMode):
-    """Makes every batch norm use one task's statistics, and leave the running ones alone."""
+    """Makes every batch norm use its first examples' statistics, and never the running ones."""
 
-    def __init__(self, share: Tensor | None) -> None:
+    def __init__(self, counted: int) -> None:
         super().__init__()
-        self._normalise = partial(_normalise, share)
+        self._counted = counted
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        return (self._normalise if func is batch_norm else func)(*args, **kwargs or {})
-
-
-def _normalise(
-    share: Tensor | None,
-    x: Tensor,
-    *_: Tensor | None,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    eps: float,
-    **__: Any,
-) -> Tensor:
-    if share is None:
-        return batch_norm(x, None, None, weight, bias, training=True, eps=eps)
-
-    def mean(values: Tensor) -> Tensor:
-        return share @ values.reshape(len(share), -1, values.shape[-1]).mean(1)
-
-    x = x.movedim(1, -1)
-    x = x - mean(x[: len(share)])
-    scale = (mean(x[: len(share)].square()) + eps).rsqrt()
-    x = x * (scale if weight is None else scale * weight)
-    return (x if bias is None else x + bias).movedim(-1, 1)
+        if func is not batch_norm:
+            return func(*args, **kwargs or {})
+        x, (weight, bias, eps) = args[0], (kwargs[name] for name in ("weight", "bias", "eps"))
+        if len(x) == self._counted:
+            return batch_norm(x, None, None, weight, bias, training=True, eps=eps)
+        x = x.movedim(1, -1)
+        variance, mean = torch.var_mean(x[: self._counted].flatten(0, -2), 0, correction=0)
+        scale = (variance + eps).rsqrt()
+        x = (x - mean) * (scale if weight is None else scale * weight)
+        return (x if bias is None else x + bias).movedim(-1, 1)
