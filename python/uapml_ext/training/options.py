@@ -50,6 +50,8 @@ class TrainSettings(Settings):
     )
     val_every: int = setting(100, "Iterations between validations and checkpoints.", least=1)
     val_episodes: int = setting(400, "Episodes in a validation; 0 for no validation.", least=0)
+    val_ways: int | None = setting(None, "Classes in a validation episode; unset is ways.", least=2)
+    val_shots: int | None = setting(None, "Its support images a class; unset is shots.", least=1)
     seed: int = setting(
         0, "Seed of the weights, episodes, noise and class split.", least=0, most=_LARGEST_SEED
     )
