@@ -150,7 +150,7 @@ class EpisodeSampler:
         classes = np.flatnonzero(np.array(split) == self.split) + mixture.first_class[number]
         if len(classes) < self.ways:
             counts = ", ".join(f"{split.count(other)} {other}" for other in SPLITS)
-            remedy = "" if self.split == "train" else f"train with min_held_out {self.ways}, "
+            remedy = mixture.more_classes(number, self.split, self.ways)
             raise UapmlError(
                 f"{name} has {len(classes)} {self.split} classes but an episode needs {self.ways} "
                 f"(its classes: {counts}); {remedy}lower ways, or add classes"
