@@ -3,6 +3,7 @@
 import errno
 import os
 import shutil
+import time
 from dataclasses import replace
 
 import numpy as np
@@ -105,6 +106,44 @@ def test_a_full_disk_is_explained_and_leaves_no_entry(folder, monkeypatch, all_l
     with pytest.raises(UapmlError, match="set UAPML_CACHE"):
         load_set(COLOUR, 20)
     assert not list(folder.glob("*/*.npy*")) + list(folder.glob("*/.*"))
+
+
+def aged(path, days):
+    os.utime(path, (time.time() - days * 86400,) * 2)
+    return path
+
+
+def entry(folder, key, days):
+    before = set(folder.glob("*/*.npy"))
+    cache.keep("features", key, np.zeros(1000, np.uint8))
+    (path,) = set(folder.glob("*/*.npy")) - before
+    return aged(path, days)
+
+
+def test_a_new_entry_removes_those_unused_for_a_month_and_nothing_of_the_users(folder):
+    old, recent, used = entry(folder, "old", 0), entry(folder, "recent", 29), entry(folder, 3, 0)
+    killed = old.with_name(f".{old.name}.0123abcd.partial")
+    foreign = [old.with_name("mine.npy"), folder / "downloads" / old.name]
+    for path in (old, used, killed, *foreign):
+        path.parent.mkdir(exist_ok=True)
+        path.touch()
+        aged(path, 2 if path == killed else 31)
+    assert cache.find("features", 3) is not None
+    entry(folder, "new", 0)
+    assert not old.exists()
+    assert not killed.exists()
+    assert all(path.exists() for path in (recent, used, *foreign))
+
+
+def test_a_short_disk_costs_the_least_recently_used_entries_if_that_is_enough(folder, monkeypatch):
+    entries = [entry(folder, days, days) for days in (0, 2, 3)]
+    usage = shutil.disk_usage(".")._replace(free=100)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+    with pytest.raises(UapmlError, match="the cache needs"):
+        cache.make_room(folder, 3000)
+    assert all(path.exists() for path in entries)
+    cache.make_room(folder, 1000)
+    assert [path.exists() for path in entries] == [True, True, False]
 
 
 def test_training_on_mapped_images_gives_the_same_run(tmp_path, monkeypatch):

@@ -8,7 +8,7 @@ from PIL import Image, ImageOps
 from small_data import patterns, save_folder, save_image
 
 from uapml_ext import UapmlError
-from uapml_ext.data import images, load_set, load_sets
+from uapml_ext.data import folders, load_set, load_sets
 
 # Smooth, so that JPEG keeps it, and unlike each of its turns and mirror images.
 RAMP = (np.arange(32)[:, None] * 6 + np.arange(32) * 2).astype(np.uint8)
@@ -172,7 +172,7 @@ def test_a_zip_writes_nothing_wherever_its_names_point(tmp_path):
 @pytest.mark.parametrize("zipped", [False, True])
 def test_a_file_past_the_limit_is_refused(tmp_path, monkeypatch, zipped):
     source = folder_of(tmp_path / "set", "a/1.png")
-    monkeypatch.setattr(images, "LARGEST_FILE", 50)
+    monkeypatch.setattr(folders, "LARGEST_FILE", 50)
     with pytest.raises(UapmlError, match=r"a/1.png \(it has \d+ bytes, and the limit is 50"):
         load_set(shutil.make_archive(source, "zip", source) if zipped else source)
 

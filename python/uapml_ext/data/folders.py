@@ -1,9 +1,11 @@
 """Data sets that are image files, in a folder or a zip."""
 
+import hashlib
+import json
 import os
 import statistics
 import zipfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
@@ -13,8 +15,16 @@ import numpy as np
 
 from uapml_ext.data.gather import gather
 from uapml_ext.data.image_set import ImageSet, Pixels
-from uapml_ext.data.images import Opener, check_file_size, in_order, open_path, opened, read_file
-from uapml_ext.data.layout import Layout, is_image, is_junk, read_layout, unread_images
+from uapml_ext.data.images import (
+    LARGEST_FILE,
+    Opener,
+    check_file_size,
+    in_order,
+    open_path,
+    opened,
+    read_file,
+)
+from uapml_ext.data.layout import is_image, is_junk, read_layout, unread_images
 from uapml_ext.data.pixels import DECODING
 from uapml_ext.errors import UapmlError
 from uapml_ext.progress import bars
@@ -24,20 +34,12 @@ _UTF8_FLAG = 0x800
 
 
 class ImageFiles:
-    """A folder or zip whose files are listed, but not yet decoded. Nothing is ever extracted.
+    """A folder or zip whose files are listed, but not yet decoded. Nothing is ever extracted."""
 
-    `arrange` finds the classes, given the source's name and its files' paths.
-    """
-
-    def __init__(
-        self,
-        path: Path,
-        resources: ExitStack,
-        arrange: Callable[[str, dict[str, Opener]], Layout] = read_layout,
-    ) -> None:
+    def __init__(self, path: Path, resources: ExitStack) -> None:
         self.path, self.name = path, path.name if path.is_dir() else path.stem
-        self._openers = files_in(path, resources)
-        self.layout = arrange(str(path), self._openers)
+        self._openers = files_in(path, resources, LARGEST_FILE)
+        self.layout = read_layout(str(path), self._openers)
 
     def own_size(self) -> int:
         """The median longer side of a sample of the images."""
@@ -80,13 +82,16 @@ class ImageFiles:
         return [stamp(self.path / file) for file in self.layout.files]
 
 
-def files_in(path: Path, resources: ExitStack) -> dict[str, Opener]:
+def files_in(path: Path, resources: ExitStack, largest: int) -> dict[str, Opener]:
     """What opens each file of a folder or zip, by its path there, with forward slashes."""
     if path.is_dir():
-        return {file.relative_to(path).as_posix(): partial(open_path, file) for file in _walk(path)}
+        return {
+            file.relative_to(path).as_posix(): partial(open_path, file, largest)
+            for file in _walk(path)
+        }
     archive = resources.enter_context(open_zip(path))
     members = (info for info in archive.infolist() if not info.is_dir())
-    return {_member_name(info): partial(_open_member, archive, info) for info in members}
+    return {_member_name(info): partial(_open_member, archive, info, largest) for info in members}
 
 
 def image_files(folder: Path) -> Iterator[Path]:
@@ -103,6 +108,12 @@ def stamp(path: Path) -> object:
     return [str(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns]
 
 
+def stamps(path: Path) -> object:
+    """What changes when a file, or anything in a folder, does."""
+    files = _walk(path) if path.is_dir() else [path]
+    return hashlib.sha256(json.dumps([stamp(file) for file in files]).encode()).hexdigest()
+
+
 def open_zip(path: Path) -> zipfile.ZipFile:
     try:
         if path.is_file():
@@ -117,8 +128,8 @@ def open_zip(path: Path) -> zipfile.ZipFile:
     )
 
 
-def _open_member(archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> IO[bytes]:
-    check_file_size(info.file_size)
+def _open_member(archive: zipfile.ZipFile, info: zipfile.ZipInfo, largest: int) -> IO[bytes]:
+    check_file_size(info.file_size, largest)
     return archive.open(info)
 
 

@@ -10,7 +10,7 @@ import PIL
 import torch
 from PIL import Image
 
-from uapml_ext.data.cache import Chunks, held
+from uapml_ext.data.cache import Chunks, cached, find, held
 from uapml_ext.data.image_set import Pixels
 from uapml_ext.data.pixels import DECODING, to_pixels
 from uapml_ext.errors import UapmlError
@@ -33,21 +33,34 @@ def gather(
     size: int,
     show: bool,
     identity: Callable[[], object],
+    keep: bool = False,
 ) -> Pixels:
     """Read `count` images in parallel into one array, of one channel if all are grey.
 
-    `identity` returns a JSON value that changes when the images do, for a set that is cached.
+    `identity` returns a JSON value that changes when the images do, for a set that is cached:
+    a large one, or any with `keep`.
     """
 
     def with_channels(channels: int) -> Pixels:
         chunks = _decoded(name, read, count, (size, size, channels), show)
         shape = (count, size, size, channels)
-        return held(lambda: [identity(), size, PIL.__version__], shape, np.uint8, chunks)
+        if keep:
+            return cached("images", _key(identity(), size), shape, np.uint8, chunks)
+        return held(lambda: _key(identity(), size), shape, np.uint8, chunks)
 
     try:
         return with_channels(1)
     except _Colour:  # Nearly always in the first image.
         return with_channels(3)
+
+
+def gathered(identity: object, size: int) -> Pixels | None:
+    """What `gather` has left in the cache."""
+    return find("images", _key(identity, size))
+
+
+def _key(identity: object, size: int) -> object:
+    return [identity, size, PIL.__version__]
 
 
 def _decoded(

@@ -63,6 +63,16 @@ class ImageSet:
         """This set without the classes that `with_rotations` added."""
         return self
 
+    @property
+    def split(self) -> dict[str, str]:
+        """The split of each class, by its name. Empty if the set has none."""
+        return dict(zip(self.class_names, self.class_split or (), strict=False))
+
+    @property
+    def unsplit(self) -> bool:
+        """Whether the seed would choose its test classes."""
+        return set(self.class_split or ()) <= {"train"}
+
     def with_split(
         self, seed: int, known: Mapping[str, str] | None = None, *, min_held_out: int = 0
     ) -> Self:

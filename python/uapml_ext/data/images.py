@@ -84,17 +84,16 @@ def opened(name: str, open_file: Opener) -> Iterator[Image.Image]:
         yield image
 
 
-def open_path(path: Path) -> IO[bytes]:
-    size = path.stat().st_size
+def open_path(path: Path, largest: int = LARGEST_FILE) -> IO[bytes]:
+    check_file_size(path.stat().st_size, largest)
     if not path.is_file():  # Opening a pipe would wait for ever.
         raise ValueError("not a file")
-    check_file_size(size)
     return path.open("rb")
 
 
-def check_file_size(size: int) -> None:
-    if size > LARGEST_FILE:
-        raise ValueError(f"it has {size:,} bytes, and the limit is {LARGEST_FILE:,}")
+def check_file_size(size: int, largest: int) -> None:
+    if size > largest:
+        raise ValueError(f"it has {size:,} bytes, and the limit is {largest:,}")
 
 
 def _image_in(file: IO[bytes]) -> Image.Image:

@@ -1,10 +1,9 @@
 """Loading data sets of any kind at one image size."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Protocol
 
 from uapml_ext.data.arrays import ImageArrays
@@ -13,7 +12,7 @@ from uapml_ext.data.gather import resized
 from uapml_ext.data.image_set import ImageSet
 from uapml_ext.data.pixels import DECODING
 from uapml_ext.data.rotations import with_rotations
-from uapml_ext.data.spelling import Spelling
+from uapml_ext.data.spelling import NAMES, Spelling
 from uapml_ext.errors import UapmlError
 
 Source = str | os.PathLike[str] | ImageSet
@@ -21,6 +20,7 @@ Source = str | os.PathLike[str] | ImageSet
 # Anything larger is taken for a photo, and gets miniImageNet's size.
 _LARGEST_OWN_SIZE, _PHOTO_SIZE = 128, 84
 _LARGEST_SIZE = 4096
+_EXPECTED = f"name a folder, a zip or an .npz file as data, or one of {', '.join(NAMES)}"
 
 
 class _Reader(Protocol):
@@ -35,7 +35,9 @@ def load_set(
     progress: bool = False,
     decoding: int = DECODING,
 ) -> ImageSet:
-    """A folder, zip or .npz file as square images, by default at their own size."""
+    """A folder, zip, .npz file or name as square images, by default at their own size."""
+    if not isinstance(source, ImageSet) and len(Spelling.of(source).sets()) > 1:
+        raise UapmlError(f"{source} is several data sets; name one, or use load_sets")
     return load_sets([source], image_size, progress=progress, decoding=decoding)[0]
 
 
@@ -57,9 +59,9 @@ def load_sets(
     if isinstance(sources, str | os.PathLike | ImageSet):
         sources = [sources]
     if not sources:
-        raise UapmlError("no data set was given; name a folder, a zip or an .npz file as data")
+        raise UapmlError(f"no data set was given; {_EXPECTED}")
     with ExitStack() as resources:
-        readers = [_reader(source, resources) for source in sources]
+        readers = [reader for source in sources for reader in _readers(source, resources)]
         if image_size is None:
             own_size = min(reader.own_size() for reader in readers)
             image_size = own_size if own_size <= _LARGEST_OWN_SIZE else _PHOTO_SIZE
@@ -90,17 +92,23 @@ class _Rotated:
         return with_rotations(self.reader.load(size, show, decoding))
 
 
-def _reader(source: Source, resources: ExitStack) -> _Reader:
+def _readers(source: Source, resources: ExitStack) -> Iterator[_Reader]:
     if isinstance(source, ImageSet):
-        return _InMemory(source)
-    spelling = Spelling.of(source)
-    reader = _files(spelling.path, resources)
-    return _Rotated(reader) if spelling.rotations else reader
+        yield _InMemory(source)
+        return
+    for spelling in Spelling.of(source).sets():
+        reader = _reader(replace(spelling, rotations=False), resources)
+        yield _Rotated(reader) if spelling.rotations else reader
 
 
-def _files(path: Path, resources: ExitStack) -> _Reader:
-    if not path.exists():
-        raise UapmlError(f"{path} does not exist; name a folder, a zip or an .npz file as data")
+def _reader(spelling: Spelling, resources: ExitStack) -> _Reader:
+    path = spelling.path
+    if spelling.name or path is None:
+        from uapml_ext.data.named import NamedSet  # It loads the modules of the network.
+
+        return NamedSet(spelling)
+    if not os.path.exists(path):
+        raise UapmlError(f"{path} does not exist; {_EXPECTED}")
     if path.suffix.lower() == ".npz" and path.is_file():
         return ImageArrays(path)
     return ImageFiles(path, resources)

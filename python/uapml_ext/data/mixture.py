@@ -1,7 +1,7 @@
 """Several data sets behind one numbering of their images and classes."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 import torch
@@ -25,13 +25,16 @@ class Mixture:
         sets: The data sets.
         channels: 1 or 3; by default 3 if any set has colour. Grey images are repeated over three
             channels, and colour ones turned grey for one.
+        unseen: The sets, by number, that a trained model is meeting for the first time.
     """
 
-    def __init__(self, sets: Sequence[ImageSet], channels: int | None = None) -> None:
+    def __init__(
+        self, sets: Sequence[ImageSet], channels: int | None = None, unseen: Collection[int] = ()
+    ) -> None:
         sizes = {data.images.shape[1:3] for data in sets}
         if len(sizes) != 1:
             raise UapmlError(f"the data sets have sizes {sorted(sizes)}; load them with load_sets")
-        self.sets = tuple(sets)
+        self.sets, self._unseen = tuple(sets), unseen
         self.size = sizes.pop()
         self.channels = channels or max(data.images.shape[3] for data in sets)
         self.names = distinct_names([data.name for data in sets])
@@ -42,3 +45,9 @@ class Mixture:
     def images(self, index: Indices, device: torch.device | str = "cpu") -> Tensor:
         """The numbered images as floats from 0 to 1: [*index.shape, channels, H, W]."""
         return self.pixels.inputs(index, device)
+
+    def more_classes(self, number: int, split: str, ways: int) -> str:
+        """How a set's split can get more classes, as the start of a list of remedies."""
+        if number in self._unseen:
+            return f"put them all under {split}/ (in an .npz, set class_split to {split}), "
+        return "" if split == "train" else f"train with min_held_out {ways}, "

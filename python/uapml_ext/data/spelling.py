@@ -1,27 +1,58 @@
-"""How a data set is spelled: `PATH`, followed by `+rotations` or not."""
+"""How a data set is spelled: `PATH` or `NAME[=PATH][+mini]`, either followed by `+rotations`."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
 from uapml_ext.data.rotations import ROTATIONS
+from uapml_ext.errors import UapmlError
+
+MINI = "+mini"
+_UAPML = ("aircraft", "cifar-fs", "mini-imagenet", "quickdraw")
+_OVD = ("omniglot", "flowers", "dtd")
+_WITH_MINI = (*_UAPML, "flowers")
+NAMES = (*_OVD, *_UAPML, "tiered-imagenet", "ovd", "uapml-mixture")
 
 
 @dataclass(frozen=True)
 class Spelling:
-    path: Path  # absolute
-    rotations: bool
+    name: str | None
+    path: Path | None  # absolute
+    mini: bool = False
+    rotations: bool = False
 
     @classmethod
     def of(cls, source: str | os.PathLike[str]) -> Self:
-        """What a user meant. A path that exists is always that path."""
+        """What a user meant. A path that exists is that path, unless it holds a run."""
         text = os.fspath(source)
-        rotations = text.endswith(ROTATIONS) and not _absolute(text).exists()
-        return cls(_absolute(text.removesuffix(ROTATIONS) if rotations else text), rotations)
+        if not text:
+            raise UapmlError("data is an empty string; name a data set")
+        if _is_data(text):
+            return cls(None, _absolute(text))
+        rotations, text = text.endswith(ROTATIONS), text.removesuffix(ROTATIONS)
+        name, _, place = text.removesuffix(MINI).partition("=")
+        if name not in NAMES or _is_data(text):
+            return cls(None, _absolute(text), rotations=rotations)
+        if text.endswith(MINI) and name not in _WITH_MINI:
+            raise UapmlError(f"{name} has no {MINI}; only {', '.join(_WITH_MINI)} do")
+        return cls(name, _absolute(place) if place else None, text.endswith(MINI), rotations)
+
+    def sets(self) -> list[Self]:
+        """The sets of a paper's mixture, or this one."""
+        if self.name == "ovd":
+            return [replace(self, name=name) for name in _OVD]
+        if self.name != "uapml-mixture":
+            return [self]
+        if self.path is None:
+            raise UapmlError(f"{self.name} needs your copy of miniImageNet, as {self.name}=FOLDER")
+        places = {"mini-imagenet": self.path}
+        return [replace(self, name=name, path=places.get(name), mini=True) for name in _UAPML]
 
     def __str__(self) -> str:
-        return str(self.path) + ROTATIONS * self.rotations
+        # With its "=", a name is never taken for a folder that happens to be called the same.
+        named = f"{self.name}=" if self.name else ""
+        return f"{named}{self.path or ''}{MINI * self.mini}{ROTATIONS * self.rotations}"
 
 
 def portable(source: str | os.PathLike[str]) -> str:
@@ -31,3 +62,10 @@ def portable(source: str | os.PathLike[str]) -> str:
 
 def _absolute(text: str) -> Path:
     return Path(os.path.abspath(os.path.expanduser(text)))
+
+
+def _is_data(text: str) -> bool:
+    # `--data ovd --out ovd` must mean the same when it is given again to resume.
+    path = _absolute(text)
+    written = any(os.path.exists(path / name) for name in ("run.json", ".lock"))
+    return os.path.exists(path) and not (text in NAMES and written)

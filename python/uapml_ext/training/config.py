@@ -7,10 +7,13 @@ from typing import Any, Self
 from uapml_ext.backbones import Frozen, build_backbone, is_pretrained
 from uapml_ext.backbones.pretrained import default_size, portable
 from uapml_ext.data import ImageSet, Mixture, Source, load_sets
+from uapml_ext.data.overlap import shared_names, split_together
 from uapml_ext.data.pixels import DECODING
 from uapml_ext.data.rotations import ROTATIONS, TURNS
+from uapml_ext.data.spelling import MINI
 from uapml_ext.errors import UapmlError
 from uapml_ext.methods import Method, method_named
+from uapml_ext.progress import bars
 from uapml_ext.settings import Settings, check_known
 from uapml_ext.training.options import TrainSettings
 
@@ -48,8 +51,7 @@ class DataRecord:
 
     @classmethod
     def of(cls, data: ImageSet) -> Self:
-        split = dict(zip(data.class_names, data.class_split or (), strict=True))
-        return cls(data.name, data.source, data.fingerprint(), split)
+        return cls(data.name, data.source, data.fingerprint(), data.split)
 
     @property
     def upright(self) -> Self:
@@ -61,9 +63,8 @@ class DataRecord:
         return replace(self, name=name, path=path and path.removesuffix(ROTATIONS), split=split)
 
     def resembles(self, name: str, classes: set[str]) -> bool:
-        """Whether a set is this one, to judge by names. Unrelated sets number classes alike."""
-        shared = [one for one in classes & self.split.keys() if not one.isdigit()]
-        most = 2 * len(shared) > min(len(classes), len(self.split))
+        """Whether a set is this one, to judge by names."""
+        most = 2 * len(shared_names(classes, self.split)) > min(len(classes), len(self.split))
         return most or name == self.name or classes == self.split.keys()
 
 
@@ -125,8 +126,21 @@ class RunConfig:
         """Any data sets as the model expects them. The run's own classes keep their split."""
         sets = load_sets(sources, self.settings.image_size, progress=progress)
         seed, least = self.settings.seed, self.settings.min_held_out
-        sets = [data.with_split(seed, self._split_of(data), min_held_out=least) for data in sets]
-        return Mixture(sets, self.channels)
+        known = [self._split_of(data) for data in sets]
+        sets = [
+            data.with_split(seed, k, min_held_out=least)
+            for data, k in zip(sets, known, strict=True)
+        ]
+        unseen = [number for number, split in enumerate(known) if split is None]
+        trained = [name for one in self.data for name, part in one.split.items() if part == "train"]
+        for data in (sets[number] for number in unseen):
+            held_out = (name for name, part in data.split.items() if part != "train")
+            if shared := shared_names(held_out, trained):
+                bars(progress).console.print(
+                    f"{len(shared)} held-out classes of {data.name}, such as {shared[0]!r}, are "
+                    "named like classes that the run was trained on"
+                )
+        return Mixture(sets, self.channels, unseen)
 
     def own_mixture(self, sources: Source | Sequence[Source] | None, progress: bool) -> Mixture:
         """The run's own data, from where it was or from `sources`, given that it is unchanged."""
@@ -160,7 +174,10 @@ class RunConfig:
         data, records = data.upright, [record.upright for record in self.data]
         matches += [record for record in records if data.source and record.path == data.source]
         names = set(data.class_names)
-        if set(data.class_split or ()) <= {"train"}:  # The seed would draw its test classes anew.
+        if data.origin:  # A +mini set holds out some of the whole set's training classes.
+            whole = data.name.removesuffix(MINI)
+            matches += [record for record in records if record.name.removesuffix(MINI) == whole]
+        if data.unsplit:  # The seed would draw its test classes anew.
             alike = [record for record in records if record.resembles(data.name, names)]
             matches += sorted(alike, key=lambda record: len(names ^ record.split.keys()))
         return matches[0].split if matches else None
@@ -172,8 +189,7 @@ def configure(
     """A new run, and its data."""
     settings, method_settings = resolve(given)
     sets = load_sets(data, settings.image_size, progress=progress)
-    least = settings.min_held_out
-    mixture = Mixture([one.with_split(settings.seed, min_held_out=least) for one in sets])
+    mixture = Mixture(split_together(sets, settings.seed, settings.min_held_out, progress))
     settings = replace(settings, image_size=mixture.size[0])
     records = tuple(DataRecord.of(one) for one in mixture.sets)
     return RunConfig(settings, method_settings, mixture.channels, records), mixture

@@ -1,0 +1,90 @@
+"""Splitting the sets of a mixture so that none tests on a class that another trains on."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+
+from uapml_ext.data.image_set import ImageSet
+from uapml_ext.errors import UapmlError
+from uapml_ext.progress import bars
+
+# Two classes are one if this share of the smaller is in the other. Stray duplicates are fewer.
+_SHARED = 0.1
+
+
+def split_together(
+    sets: Sequence[ImageSet], seed: int, min_held_out: int, show: bool
+) -> list[ImageSet]:
+    """Each set with its split. Where the seed decides, a class follows its namesakes and copies.
+
+    Where the sets decide, and differ, copies are refused. Namesakes only get a note, since a bed
+    of CIFAR-FS is not one of QuickDraw.
+    """
+    done = {n: data.with_split(seed, min_held_out=min_held_out) for n, data in enumerate(sets)}
+    if len(sets) == 1:
+        return [done[0]]
+    owners = [_owners(data.upright) for data in sets]
+    order = sorted(done, key=lambda number: sets[number].unsplit)
+    for place, number in enumerate(order):
+        data, earlier = sets[number], order[:place]
+        copies = {other: _copies(owners[number], owners[other]) for other in earlier}
+        splits = {other: done[other].upright.split for other in earlier}
+        if data.unsplit:
+            drawn = done[number].upright.split
+            fixed = {n: s[n] for s in reversed(splits.values()) for n in shared_names(drawn, s)}
+            fixed |= {mine: splits[other][its] for other in earlier for mine, its in copies[other]}
+            done[number] = data.with_split(seed, _swapped(drawn, fixed))
+        split = done[number].upright.split
+        for other, theirs in splits.items():
+            for mine, its in copies[other]:
+                if split[mine] != theirs[its]:
+                    raise UapmlError(
+                        f"{split[mine]} class {mine!r} of {data.name} has the images of "
+                        f"{theirs[its]} class {its!r} of {sets[other].name}; put both in one "
+                        "split, or remove one"
+                    )
+            if apart := [
+                name for name in shared_names(split, theirs) if split[name] != theirs[name]
+            ]:
+                bars(show).console.print(
+                    f"{data.name} and {sets[other].name} have {len(apart)} class names in "
+                    f"different splits, such as {apart[0]!r}; if those are the same classes, "
+                    "held-out accuracy will be too high"
+                )
+    return list(done.values())
+
+
+def shared_names(first: Iterable[str], second: Iterable[str]) -> list[str]:
+    """Without names that are only digits: unrelated sets number their classes alike."""
+    return sorted(name for name in set(first) & set(second) if not name.isdigit())
+
+
+def _owners(data: ImageSet) -> dict[int, str]:
+    """The class of each image, by a hash of its pixels. One in several classes tells nothing."""
+    owners: dict[int, str] = {}
+    common = set()
+    for image, label in zip(data.images, data.labels.tolist(), strict=True):
+        key, name = hash(image.tobytes()), data.class_names[label]
+        if owners.setdefault(key, name) != name:
+            common.add(key)
+    return {key: name for key, name in owners.items() if key not in common}
+
+
+def _copies(first: dict[int, str], second: dict[int, str]) -> list[tuple[str, str]]:
+    """The pairs of classes that hold the same images."""
+    shared = Counter((first[key], second[key]) for key in first.keys() & second.keys())
+    mine, theirs = Counter(first.values()), Counter(second.values())
+    sizes = {pair: min(mine[pair[0]], theirs[pair[1]]) for pair in shared}
+    return sorted(p for p, size in sizes.items() if shared[p] >= max(_SHARED * size, min(size, 2)))
+
+
+def _swapped(drawn: Mapping[str, str], fixed: Mapping[str, str]) -> dict[str, str]:
+    """The drawn split with `fixed` imposed. Other classes move to keep the splits' sizes."""
+    split = {**drawn, **fixed}
+    excess = Counter(split.values())
+    excess.subtract(drawn.values())
+    for name, part in split.items():
+        if name not in fixed and excess[part] > 0:
+            split[name] = short = min(excess, key=excess.__getitem__)
+            excess[part] -= 1
+            excess[short] += 1
+    return split
