@@ -1,7 +1,7 @@
 // How an algorithm is written once for every back end.
 //
 // A problem is made of independent items, usually tasks. A back end hands each group of items to a
-// team: a thread block on CUDA, one or more threads with SIMD lanes on the CPU. Every member of the
+// team: thread blocks on CUDA, one or more threads with SIMD lanes on the CPU. Every member of the
 // team runs the algorithm's code, and the team shares out these operations:
 //
 //   once(f)                      f() on one member
@@ -10,6 +10,8 @@
 //   each(m, n, f)                f(row, at) over a matrix, in any order
 //   sweep(m, n, f)               the same, but one member takes a column's rows in order, so f may
 //                                accumulate into a vector
+//   assign(m, n, out, f)         row of out = f(row, at), where f only reads
+//   add_rows(m, n, sums, f)      sums += f(row, at) for each row, in a fixed order
 //   row_sums(m, n, f, done)      done(row, the sum of f(row, at) over the row)
 //   product(m, n, k, out, a, b, start)   out = start + a b, where b is a Matrix or Rectified
 //   dots(m, n, k, out, a, b, start)      out = start + a b'
@@ -34,6 +36,7 @@ struct Work {
   double item_cost;     // roughly, in multiply-adds
   int barriers;         // roughly, for one item
   int width = 1 << 30;  // members beyond this many would stand idle
+  int phases = 0;       // operations for one item, roughly; if given, a CUDA team may be any size
 };
 
 // As Work::barriers, this keeps a CPU team to one thread.
@@ -57,7 +60,7 @@ UAPML_KERNEL void fill(Team& team, int rows, int columns, Matrix<T> m, T value) 
 
 template <class Team, class T, class U>
 UAPML_KERNEL void copy(Team& team, int rows, int columns, Matrix<T> to, Matrix<U> from) {
-  team.each(rows, columns, [&](int i, auto at) { at.store(to[i], at.load(from[i])); });
+  team.assign(rows, columns, to, [=](int i, auto at) { return at.load(from[i]); });
 }
 
 }  // namespace uapml::UAPML_TARGET

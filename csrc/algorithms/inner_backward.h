@@ -72,10 +72,10 @@ class Algorithm<InnerBackward<T>> : public InnerTasks<T> {
     }
     const Matrix<T> x_bar = slope_, x = this->z;
     team.product(rows, H, depth, x_bar, scores, heads, {});
-    team.sweep(rows, H, [=](int i, auto at) {
+    team.add_rows(rows, H, u_bar, [=](int i, auto at) {
       const auto bar = at.load(x[i]) > 0 ? at.load(x_bar[i]) : at.all(T(0));
-      at.store(u_bar, at.load(u_bar) + bar);
       if (a_bar) at.store(a_bar[i], add ? at.load(a_bar[i]) + bar : bar);
+      return bar;
     });
   }
 
@@ -90,11 +90,10 @@ class Algorithm<InnerBackward<T>> : public InnerTasks<T> {
     const int queries = p.out_bar.logits ? p.queries : 0;
     if (p.query_bar && !queries) fill(team, p.queries, H, p.query_bar.from(first), T(0));
 
-    team.columns(C, [&](auto at) {
-      auto sum = load_or_zero(at, p.out_bar.bias, task);
-      for (int i = 0; i < queries; ++i) sum += at.load(p.out_bar.logits[first + i]);
-      at.store(bias_bar_[slot], sum);
-    });
+    team.columns(
+        C, [&](auto at) { at.store(bias_bar_[slot], load_or_zero(at, p.out_bar.bias, task)); });
+    team.add_rows(queries, C, bias_bar_[slot],
+                  [&](int i, auto at) { return at.load(p.out_bar.logits[first + i]); });
     const auto folded = this->fold(team, w, u, heads_);
     for (int done = 0; done < queries; done += this->chunk) {
       const int rows = least(this->chunk, queries - done);
@@ -105,14 +104,15 @@ class Algorithm<InnerBackward<T>> : public InnerTasks<T> {
                  p.query_bar ? p.query_bar.from(first + done) : Matrix<T>{}, false, u_bar);
     }
     const Matrix<T> w_bar = weight_bar(slot);
-    team.sweep(C, H, [&](int c, auto at) {
-      auto bar = load_or_zero(at, p.out_bar.weight, task, Index(c) * H);
+    team.add_rows(C, H, u_bar, [&](int c, auto at) {
+      auto bar = load_or_zero(at, p.out_bar.weight, task, Index(c) * H), gain_bar = at.all(T(0));
       if (queries) {
         const auto folded_bar = at.load(moment_[c]);
         bar += folded_bar * this->gain(at, u);
-        if (gate) at.store(u_bar, at.load(u_bar) + folded_bar * at.load(w[c]));
+        if (gate) gain_bar = folded_bar * at.load(w[c]);
       }
       at.store(w_bar[c], bar);
+      return gain_bar;
     });
   }
 
@@ -142,9 +142,8 @@ class Algorithm<InnerBackward<T>> : public InnerTasks<T> {
     T *const b_bar = bias_bar_[slot], *const u_bar = u_bar_[slot], *const terms = lr_terms_[slot];
 
     if (p.lr_bar) {
-      team.sweep(C, H, [=](int c, auto at) {
-        const auto gradient = at.load(moment[c]) * this->gain(at, u);
-        at.store(terms, at.load(terms) - gradient * at.load(w_bar[c]));
+      team.add_rows(C, H, terms, [=](int c, auto at) {
+        return -at.load(moment[c]) * this->gain(at, u) * at.load(w_bar[c]);
       });
       team.columns(C, [&](auto at) {
         at.store(terms + H, at.load(terms + H) - at.load(tape.error_sum[row]) * at.load(b_bar));
@@ -174,15 +173,14 @@ class Algorithm<InnerBackward<T>> : public InnerTasks<T> {
     team.product(C, H, e.count, spare, scores_, x, {});
     undo_merge(team, e.count, 2 * C, Operand<T>(scores_).transposed(), heads_, features_bar(slot),
                true, u_bar);
-    team.sweep(C, H, [=](int c, auto at) {
+    team.add_rows(C, H, u_bar, [=](int c, auto at) {
       const auto folded_bar = at.load(spare[c]), old = at.load(w_bar[c]);
       auto bar = old + folded_bar * this->gain(at, u);
       if (prompted_) bar += at.load(slope_moment[c]) * at.load(gu_bar);
-      if (gate) {
-        const auto gain_bar = folded_bar * at.load(w[c]) - lr * old * at.load(moment[c]);
-        at.store(u_bar, at.load(u_bar) + gain_bar);
-      }
+      auto gain_bar = at.all(T(0));
+      if (gate) gain_bar = folded_bar * at.load(w[c]) - lr * old * at.load(moment[c]);
       at.store(w_bar[c], bar);
+      return gain_bar;
     });
   }
 
@@ -226,19 +224,17 @@ class Algorithm<InnerBackward<T>> : public InnerTasks<T> {
           1, C, [&](int, auto at) { return at.load(per_class_); },
           [&](int, T sum) { *p.mean_scale_bar[task] = sum; });
     }
-    team.sweep(C, H, [&](int c, auto at) {
+    team.add_rows(C, H, u_bar, [&](int c, auto at) {
       const auto mean = at.load(means[c]), gain = this->gain(at, u);
       const auto bar = 2 * scale * (at.load(w_bar[c]) - mean * gain * b_bar[c]);
-      if (gate) at.store(u_bar, at.load(u_bar) + bar * mean);
       at.store(x_bar[c], bar * gain * this->class_share(c));
+      return gate ? bar * mean : at.all(T(0));
     });
-    team.sweep(e.count, H, [&](int i, auto at) {
+    team.add_rows(e.count, H, u_bar, [&](int i, auto at) {
       auto bar = at.load(x_bar[int(e.labels[i])]);
-      if (shift) {
-        bar = at.load(x[i]) > 0 ? bar : at.all(T(0));
-        at.store(u_bar, at.load(u_bar) + bar);
-      }
+      if (shift) bar = at.load(x[i]) > 0 ? bar : at.all(T(0));
       if (a_bar) at.store(a_bar[i], at.load(a_bar[i]) + bar);
+      return shift ? bar : at.all(T(0));
     });
   }
 

@@ -27,7 +27,7 @@ class Algorithm<InnerForward<T>> : public InnerTasks<T> {
         error_(arena.matrix<T>(C, p.examples)),
         slope_(arena.matrix<T>(shift ? p.examples : 0, H)),
         moment_(arena.matrix<T>(C, H)),
-        slope_moment_(shift ? arena.matrix<T>(C, H) : moment_) {}
+        slope_moment_(arena.matrix<T>(shift ? C : 0, H)) {}
 
   template <class Team>
   UAPML_KERNEL void run(Team& team, int first, int count) const {
@@ -66,10 +66,10 @@ class Algorithm<InnerForward<T>> : public InnerTasks<T> {
   // u = Ws s. Also clears gu for the step that follows.
   template <class Team>
   UAPML_KERNEL void project(Team& team, int first, int count, int step) const {
+    fill(team, count, H, gu_, T(0));
     if (p.merge == Merge::none) return;
     team.dots(count, H, P, u_, prompt_, p.prompt_weight, {});
-    fill(team, count, H, gu_, T(0));
-    if (!p.tape) return;
+    if (!p.taped) return;
     const Index row = this->state_row(first, step);
     copy(team, count, P, tape.prompt.from(row).every(p.steps + 1), prompt_);
     copy(team, count, H, tape.u.from(row).every(p.steps + 1), u_);
@@ -104,7 +104,7 @@ class Algorithm<InnerForward<T>> : public InnerTasks<T> {
   UAPML_KERNEL void descend(Team& team, int slot, int task, int step) const {
     const Examples e = this->examples(slot);
     const Index row = this->step_row(task, step);
-    const bool record = p.tape;
+    const bool record = p.taped;
     const Matrix<T> w = weight(slot);
     T *const b = bias_[slot], *const gu = gu_[slot];
     const T *const u = u_[slot], lr = p.lr.scalar();
@@ -121,17 +121,22 @@ class Algorithm<InnerForward<T>> : public InnerTasks<T> {
         });
 
     // With d the errors, the head's gradient is d'X * gain, and gu sums W * d'(dZ/du) over classes.
-    const Matrix<T> moment = record ? Matrix<T>{tape.moment[row], H} : moment_;
-    const Matrix<T> slope_moment = record ? Matrix<T>{tape.slope_moment[row], H} : slope_moment_;
+    const Matrix<T> moment = moment_, slope_moment = shift ? slope_moment_ : moment_;
     team.product(C, H, e.count, moment, error_, x, {});
-    if (shift) team.product(C, H, e.count, slope_moment, error_, slope_, {});
+    if (shift) team.product(C, H, e.count, slope_moment_, error_, slope_, {});
     const Matrix<T> kept{record ? tape.weight[this->state_row(task, step)] : nullptr, H};
-    const bool prompted = p.merge != Merge::none;
-    team.sweep(C, H, [=](int c, auto at) {
-      const auto old = at.load(w[c]);
-      if (record) at.store(kept[c], old);
-      if (prompted) at.store(gu, at.load(gu) + old * at.load(slope_moment[c]));
-      at.store(w[c], old - lr * (at.load(moment[c]) * this->gain(at, u)));
+    const Matrix<T> kept_moment{record ? tape.moment[row] : nullptr, H};
+    const Matrix<T> kept_slope_moment{record ? tape.slope_moment[row] : nullptr, H};
+    team.add_rows(C, H, gu, [=](int c, auto at) {
+      const auto old = at.load(w[c]), gradient = at.load(moment[c]);
+      const auto slope = at.load(slope_moment[c]);
+      at.store(w[c], old - lr * (gradient * this->gain(at, u)));
+      if (record) {
+        at.store(kept[c], old);
+        at.store(kept_moment[c], gradient);
+        if (shift) at.store(kept_slope_moment[c], slope);
+      }
+      return old * slope;
     });
   }
 
@@ -167,7 +172,7 @@ class Algorithm<InnerForward<T>> : public InnerTasks<T> {
     team.each(count, P, [&](int slot, auto at) {
       at.store(prompt_[slot], at.load(prompt_[slot]) - rates(at) * at.load(gs_[slot]));
     });
-    if (!p.tape) return;
+    if (!p.taped) return;
     const Index row = this->step_row(first, step);
     copy(team, count, P, tape.gs.from(row).every(p.steps), gs_);
     copy(team, count, H, tape.gu.from(row).every(p.steps), gu_);
@@ -185,7 +190,7 @@ class Algorithm<InnerForward<T>> : public InnerTasks<T> {
     copy(team, C, H, Matrix<T>{p.out.weight[task], H}, w);
     copy(team, 1, C, p.out.bias.from(task), bias_.from(slot));
     copy(team, 1, P, p.out.prompt.from(task), prompt_.from(slot));
-    if (p.tape) copy(team, C, H, Matrix<T>{tape.weight[this->state_row(task, p.steps)], H}, w);
+    if (p.taped) copy(team, C, H, Matrix<T>{tape.weight[this->state_row(task, p.steps)], H}, w);
 
     const auto folded = this->fold(team, w, u_[slot], moment_);
     for (int done = 0; done < p.queries; done += this->chunk) {

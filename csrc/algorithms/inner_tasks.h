@@ -12,6 +12,8 @@ namespace uapml::UAPML_TARGET {
 template <class T>
 class InnerTasks {
  public:
+  static constexpr int kThreads = 512;
+
   static Work work(const Inner<T>& p) {
     const double head = double(p.ways + 4) * p.features;
     const double projection = double(p.posterior.size) * p.features;
@@ -20,7 +22,9 @@ class InnerTasks {
     const bool grouped = Index(p.ways) * p.examples < 16 * Index(p.posterior.size);
     // With few classes, passing features between cores costs more than a second core saves.
     const int barriers = p.ways < 16 ? kUnshared : 8 * (p.steps + 1);
-    return {p.tasks, grouped ? 6 : 1, (p.steps + 0.5) * step + head * p.queries, barriers};
+    Work work{p.tasks, grouped ? 6 : 1, (p.steps + 0.5) * step + head * p.queries, barriers};
+    work.phases = 20 * (p.steps + 1);
+    return work;
   }
 
  protected:
@@ -39,7 +43,7 @@ class InnerTasks {
         shift(problem.merge == Merge::shift),
         gate(problem.merge == Merge::gate),
         chunk(chunk_rows(problem)),
-        tape(problem),
+        tape(problem.tape),
         rates(problem.posterior, problem.prompt_rate, arena),
         z(arena.matrix<T>(shift ? most(problem.examples, chunk) : 0, H)),
         class_sizes(arena.vector<T>(C)),
@@ -51,25 +55,29 @@ class InnerTasks {
 
   template <class Team>
   UAPML_KERNEL void gather(Team& team, int slot, int task) const {
-    team.once([&] {
-      int count = 0;
-      bool valid = true;
-      for (int row = 0; row < p_.examples; ++row) {
-        const Index label = p_.labels[task][row];
-        if (label >= 0 && label < C) {
-          labels_[slot][count] = T(label);
-          rows_[slot][count++] = T(row);
-        } else if (label != kPadding) {
-          valid = false;
-        }
-      }
-      census_[slot][0] = T(count);
-      census_[slot][1] = T(valid);
+    T *const labels = labels_[slot], *const rows = rows_[slot], *const census = census_[slot];
+    team.rows(p_.examples, [&](int row) {
+      const Index label = p_.labels[task][row];
+      labels[row] = label >= 0 && label < C ? T(label) : label == kPadding ? T(-1) : T(-2);
+      rows[row] = T(row);
     });
+    team.row_sums(
+        1, p_.examples,
+        [&](int, auto at) { return at.load(labels) < 0 ? at.all(T(1)) : at.all(T(0)); },
+        [&](int, T gaps) {
+          census[0] = T(p_.examples) - gaps;
+          census[1] = 1;
+          for (int row = 0, count = 0; gaps > 0 && row < p_.examples; ++row) {
+            if (labels[row] == -2) census[1] = 0;
+            if (labels[row] < 0) continue;
+            labels[count] = labels[row];
+            rows[count++] = T(row);
+          }
+        });
     const Examples e = examples(slot);
     const auto support = p_.support.from(Index(task) * p_.examples);
-    team.each(e.count, H,
-              [&](int i, auto at) { at.store(e.features[i], at.load(support[Index(e.rows[i])])); });
+    team.assign(e.count, H, e.features,
+                [=](int i, auto at) { return at.load(support[int(rows[i])]); });
   }
 
   UAPML_KERNEL Examples examples(int slot) const {
@@ -77,16 +85,24 @@ class InnerTasks {
             labels_[slot], rows_[slot]};
   }
 
-  // Returns X for some rows of features. The shift also writes dZ/du to `slope`, if given.
+  // Returns X for some rows of features.
+  template <class Team>
+  UAPML_KERNEL Matrix<const T> merge(Team& team, int rows, Matrix<const T> a, const T* u) const {
+    if (!shift) return a;
+    team.assign(rows, H, z, [=](int i, auto at) { return relu(at.load(a[i]) + at.load(u)); });
+    return z;
+  }
+
+  // The same, and the shift also writes dZ/du to `slope`.
   template <class Team>
   UAPML_KERNEL Matrix<const T> merge(Team& team, int rows, Matrix<const T> a, const T* u,
-                                     Matrix<T> slope = {}) const {
+                                     Matrix<T> slope) const {
     if (!shift) return a;
     const Matrix<T> x = z;
     team.each(rows, H, [=](int i, auto at) {
-      const auto sum = at.load(a[i]) + at.load(u), zero = at.all(T(0));
+      const auto sum = at.load(a[i]) + at.load(u);
       at.store(x[i], relu(sum));
-      if (slope) at.store(slope[i], sum > 0 ? at.all(T(1)) : zero);
+      at.store(slope[i], sum > 0 ? at.all(T(1)) : at.all(T(0)));
     });
     return x;
   }
@@ -136,7 +152,7 @@ class InnerTasks {
   const int H, C, P;
   const bool shift, gate;
   const int chunk;  // queries taken at a time
-  const Tape<T> tape;
+  const Tape<T>& tape;
   const Rates<T> rates;
   const Matrix<T> z;
   T* const class_sizes;

@@ -17,6 +17,15 @@ struct Adapted {
   T* kl;             // [B]
 };
 
+// What the forward pass leaves for the backward pass, which then repeats none of its products.
+// ops/inner_loop.py allocates it.
+template <class T>
+struct Tape {
+  Matrix<T> prompt, u, weight;  // before each step, and after the last
+  Matrix<T> gs, gu, error_sum, probabilities, moment, slope_moment;  // of each step
+  Index size;
+};
+
 template <class T>
 struct Inner {
   int tasks, examples, queries, features, ways, steps;
@@ -37,33 +46,28 @@ struct Inner {
   Prior<T> prior;
   PromptRate<T> prompt_rate;
 
-  T* tape;  // null when no backward pass will follow
+  bool taped;  // a backward pass will follow
+  Tape<T> tape;
 };
 
-// What the forward pass leaves for the backward pass, which then repeats none of its products.
-// ops/inner_loop.py allocates it.
 template <class T>
-struct Tape {
-  Matrix<T> prompt, u, weight;  // before each step, and after the last
-  Matrix<T> gs, gu, error_sum, probabilities, moment, slope_moment;  // of each step
-  Index size;
-
-  UAPML_INLINE explicit Tape(const Inner<T>& p) {
-    Arena arena(p.tape, 0);
-    const Index steps = Index(p.tasks) * p.steps, states = steps + p.tasks;
-    const Index head = Index(p.ways) * p.features;
-    prompt = arena.matrix<T>(states, p.posterior.size);
-    u = arena.matrix<T>(states, p.features);
-    weight = arena.matrix<T>(states, head);
-    gs = arena.matrix<T>(steps, p.posterior.size);
-    gu = arena.matrix<T>(steps, p.features);
-    moment = arena.matrix<T>(steps, head);
-    slope_moment = p.merge == Merge::shift ? arena.matrix<T>(steps, head) : moment;
-    probabilities = arena.matrix<T>(steps, Index(p.ways) * p.examples);
-    error_sum = arena.matrix<T>(steps, p.ways);
-    size = arena.used() / Index(sizeof(T));
-  }
-};
+Tape<T> lay_out_tape(const Inner<T>& p, T* memory) {
+  Arena arena(memory, 0);
+  const Index steps = Index(p.tasks) * p.steps, states = steps + p.tasks;
+  const Index head = Index(p.ways) * p.features;
+  Tape<T> tape;
+  tape.prompt = arena.matrix<T>(states, p.posterior.size);
+  tape.u = arena.matrix<T>(states, p.features);
+  tape.weight = arena.matrix<T>(states, head);
+  tape.gs = arena.matrix<T>(steps, p.posterior.size);
+  tape.gu = arena.matrix<T>(steps, p.features);
+  tape.moment = arena.matrix<T>(steps, head);
+  tape.slope_moment = p.merge == Merge::shift ? arena.matrix<T>(steps, head) : tape.moment;
+  tape.probabilities = arena.matrix<T>(steps, Index(p.ways) * p.examples);
+  tape.error_sum = arena.matrix<T>(steps, p.ways);
+  tape.size = arena.used() / Index(sizeof(T));
+  return tape;
+}
 
 template <class T>
 struct InnerForward : Inner<T> {

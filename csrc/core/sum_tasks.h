@@ -7,6 +7,8 @@ namespace uapml {
 
 template <class T>
 struct SumTasks {
+  static constexpr int kSums = 10;  // as many as inner_step has inputs that tasks can share
+
   struct Sum {
     Matrix<const T> rows;
     T* out;
@@ -19,8 +21,9 @@ struct SumTasks {
   };
 
   int tasks;
+  int pieces = 1;  // each piece of the rows gets a result of its own, after the one before
   int sum_count;
-  Sum sums[9];  // as many as inner_step has inputs that tasks can share
+  Sum sums[kSums];
   Outer outers[2];
   Matrix<T> outer_sum;  // of both; absent if not wanted
   int outer_rows, outer_columns;

@@ -84,22 +84,40 @@ struct Rectified {
   UAPML_INLINE Rectified from(Index row) const { return {m.from(row), shift + row}; }
 };
 
+// Where an arena put its pieces, in bytes, and their strides.
+struct Layout {
+  static constexpr int kPieces = 32;
+
+  int count = 0;  // past kPieces, the layout is incomplete
+  int offsets[kPieces], strides[kPieces];
+};
+
 // Hands out pieces of one buffer. Laying out over a null buffer measures the size to allocate.
 class Arena {
  public:
   // Rows take an odd number of `line` bytes, which spreads a column over the cache's sets or
   // shared memory's banks. Zero packs them.
-  UAPML_INLINE Arena(const void* base, int line)
-      : base_(reinterpret_cast<std::uintptr_t>(base)), line_(line) {}
+  UAPML_INLINE Arena(const void* base, int line, Layout* record = nullptr)
+      : base_(static_cast<char*>(const_cast<void*>(base))), line_(line), record_(record) {}
+  // Hands out the recorded pieces again, in their order.
+  UAPML_INLINE Arena(char* base, const Layout& layout)
+      : base_(base), repeats_(true), recorded_(&layout) {}
 
   template <class T>
   UAPML_INLINE Matrix<T> matrix(Index rows, Index columns) {
-    const Index size = sizeof(T);
+    if (repeats_) {
+      const int piece = next_++;
+      return {reinterpret_cast<T*>(base_ + recorded_->offsets[piece]), recorded_->strides[piece]};
+    }
+    const Index size = sizeof(T), offset = used_;
     const Index bytes =
         line_ && columns ? (ceil_div(columns * size, line_) | 1) * line_ : columns * size;
-    const Matrix<T> piece{reinterpret_cast<T*>(base_ + used_), bytes / size};
     used_ += rows * bytes;
-    return piece;
+    if (record_ && record_->count++ < Layout::kPieces) {
+      record_->offsets[record_->count - 1] = int(offset);
+      record_->strides[record_->count - 1] = int(bytes / size);
+    }
+    return {reinterpret_cast<T*>(reinterpret_cast<std::uintptr_t>(base_) + offset), bytes / size};
   }
   template <class T>
   UAPML_INLINE T* vector(Index size) {
@@ -108,8 +126,12 @@ class Arena {
   UAPML_INLINE Index used() const { return used_; }
 
  private:
-  std::uintptr_t base_;
-  Index line_, used_ = 0;
+  char* base_;
+  Index line_ = 0, used_ = 0;
+  Layout* record_ = nullptr;
+  bool repeats_ = false;
+  const Layout* recorded_ = nullptr;
+  int next_ = 0;
 };
 
 }  // namespace uapml

@@ -45,6 +45,16 @@ class Team {
     sweep(m, n, f);
   }
 
+  template <class F>
+  void assign(int m, int n, Matrix<T> out, F f) {
+    sweep(m, n, [=](int i, auto at) { at.store(out[i], f(i, at)); });
+  }
+
+  template <class F>
+  void add_rows(int m, int n, T* sums, F f) {
+    sweep(m, n, [=](int i, auto at) { at.store(sums, f(i, at) + at.load(sums)); });
+  }
+
   template <class F, class Done>
   __attribute__((flatten)) void row_sums(int m, int n, F f, Done done) {
     const Range own = share(m, 1);

@@ -1,4 +1,4 @@
-// What one thread block does with a problem.
+// What one team does with a problem.
 #pragma once
 
 #include "cuda/team.h"
@@ -7,21 +7,22 @@
 
 namespace uapml::UAPML_TARGET {
 
-template <class Problem>
-Index scratch_bytes(const Problem& problem) {
-  Arena measure(nullptr, kRowAlignment);
-  [[maybe_unused]] const Algorithm<Problem> layout(problem, 1, measure);
+// The scratch memory of a team of `threads`. Also fills `layout`, if given.
+template <template <class> class Problem, class T>
+Index scratch_bytes(const Problem<T>& problem, int threads, Layout* layout = nullptr) {
+  Arena measure(nullptr, kRowAlignment, layout);
+  [[maybe_unused]] const Algorithm<Problem<T>> algorithm(problem, 1, measure);
+  measure.vector<T>(threads);
   return measure.used();
 }
 
-// Takes every `blocks`-th item, from the block's own number on.
+// Takes every `teams`-th item, from the team's own number on.
 template <template <class> class Problem, class T, class Block>
-UAPML_KERNEL void run_block(const Problem<T>& problem, Block block, int number, int blocks,
-                            int items, void* scratch) {
-  Arena arena(scratch, kRowAlignment);
+UAPML_KERNEL void run_block(const Problem<T>& problem, Block block, int number, int teams,
+                            int items, Arena arena) {
   const Algorithm<Problem<T>> algorithm(problem, 1, arena);
-  Team<T, Block> team(block);
-  for (int item = number; item < items; item += blocks) algorithm.run(team, item, 1);
+  Team<T, Block> team(block, arena.vector<T>(block.size()));
+  for (int item = number; item < items; item += teams) algorithm.run(team, item, 1);
 }
 
 }  // namespace uapml::UAPML_TARGET

@@ -1,104 +1,25 @@
-// A thread block as a team. algorithms/algorithm.h describes its operations.
+// A thread block, or several, as a team. algorithms/algorithm.h describes its operations.
 //
-// `Block` supplies rank(), size(), sync(), sync_warp() and exchange(value, mask), which swaps a
-// value with the warp's lane `lane ^ mask`. The tests supply one made of host threads. Every thread
-// of a warp reaches every exchange, and sums are never atomic, so results repeat bit for bit.
+// `Block` supplies rank(), size(), which is a power of two, sync(), sync_warp() and
+// exchange(value, mask), which swaps a value with the warp's lane `lane ^ mask`. The tests supply
+// one made of host threads. Every thread of a warp reaches every exchange, and sums are never
+// atomic, so results repeat bit for bit.
 #pragma once
 
-#include <cmath>
+#include "cuda/products.h"
 
-#include "core/views.h"
-
-#ifdef __CUDACC__
-#define UAPML_UNROLL _Pragma("unroll")
-#define UAPML_OUT_OF_LINE __device__ __noinline__
-#else
-#define UAPML_UNROLL
-#define UAPML_OUT_OF_LINE
-#endif
+#define UAPML_ON_CUDA  // for an algorithm that includes operations of each back end's own
 
 namespace uapml::UAPML_TARGET {
-
-constexpr int kWarp = 32;
-// Rows of an odd number of 32 bytes put the four rows that a warp reads in different banks.
-constexpr int kRowAlignment = 32;
-
-UAPML_KERNEL float exponential(float x) { return expf(x); }
-UAPML_KERNEL double exponential(double x) { return exp(x); }
-UAPML_KERNEL float square_root(float x) { return sqrtf(x); }
-UAPML_KERNEL double square_root(double x) { return sqrt(x); }
-UAPML_KERNEL float logarithm(float x) { return logf(x); }
-UAPML_KERNEL double logarithm(double x) { return log(x); }
-
-template <class T>
-UAPML_KERNEL T relu(T x) {
-  return x < 0 ? T(0) : x;
-}
-
-template <class T>
-struct Lane {
-  int column;
-
-  UAPML_KERNEL T load(const T* row) const { return row[column]; }
-  UAPML_KERNEL void store(T* row, T value) const { row[column] = value; }
-  UAPML_KERNEL T load_bytes(const std::uint8_t* row) const { return row[column]; }
-  UAPML_KERNEL void store_bytes(std::uint8_t* row, T value) const { row[column] = int(value); }
-  UAPML_KERNEL static T all(T x) { return x; }
-  UAPML_KERNEL T index() const { return T(column); }
-};
-
-// out = start + a b, where `finish(value, row)` gives the elements of b from those stored.
-// Each thread holds a tile of sums, and `split` lanes share a tile's terms.
-// A tile's columns lie a row of tiles apart, so that neighbouring tiles read neighbouring columns.
-template <int Rows, int Columns, class Block, class T, class Finish>
-UAPML_OUT_OF_LINE void multiply(Block block, int m, int n, int k, int split, Matrix<T> out,
-                                Operand<T> a, Operand<T> b, Operand<T> start, Finish finish) {
-  const int across = ceil_div(n, Columns), down = ceil_div(m, Rows);
-  const int part = block.rank() % split, tiles_at_once = block.size() / split;
-  const int down_step = tiles_at_once / across, across_step = tiles_at_once % across;
-  int tile_row = block.rank() / split / across, column = block.rank() / split % across;
-  for (Index done = 0; done < Index(across) * down; done += tiles_at_once) {
-    const bool active = tile_row < down;
-    const int row = tile_row * Rows;
-    T sums[Rows][Columns] = {};
-    if (active) {
-      // Past the edge a tile repeats the last row or column, and does not store it.
-      const T *left[Rows], *right[Columns];
-      UAPML_UNROLL for (int i = 0; i < Rows; ++i) {
-        left[i] = a.data + least(row + i, m - 1) * a.row_stride;
-      }
-      UAPML_UNROLL for (int j = 0; j < Columns; ++j) {
-        right[j] = b.data + least(column + j * across, n - 1) * b.column_stride;
-      }
-      for (int l = part; l < k; l += split) {
-        T factors[Columns];
-        UAPML_UNROLL for (int j = 0; j < Columns; ++j) factors[j] =
-            finish(right[j][l * b.row_stride], l);
-        UAPML_UNROLL for (int i = 0; i < Rows; ++i) {
-          const T factor = left[i][l * a.column_stride];
-          UAPML_UNROLL for (int j = 0; j < Columns; ++j) sums[i][j] += factor * factors[j];
-        }
-      }
-    }
-    UAPML_UNROLL for (int i = 0; i < Rows; ++i) {
-      UAPML_UNROLL for (int j = 0; j < Columns; ++j) {
-        T sum = sums[i][j];
-        for (int mask = 1; mask < split; mask *= 2) sum += block.exchange(sum, mask);
-        const int c = column + j * across;
-        if (active && part == 0 && row + i < m && c < n) {
-          out[row + i][c] = start.data ? start(row + i, c) + sum : sum;
-        }
-      }
-    }
-    tile_row += down_step + (column + across_step >= across);
-    column += across_step - (column + across_step >= across ? across : 0);
-  }
-}
 
 template <class T, class Block>
 class Team {
  public:
-  UAPML_KERNEL explicit Team(Block block) : block_(block) {}
+  // `spare` has room for a number from each thread.
+  UAPML_KERNEL Team(Block block, T* spare) : block_(block), spare_(spare) {}
+
+  // For operations that an algorithm's own header adds.
+  UAPML_KERNEL Block block() const { return block_; }
 
   template <class F>
   UAPML_KERNEL void once(F f) {
@@ -108,7 +29,7 @@ class Team {
 
   template <class F>
   UAPML_KERNEL void rows(int m, F f) {
-    for (int i = block_.rank(); i < m; i += block_.size()) f(i);
+    UAPML_UNROLL_BY(1) for (int i = block_.rank(); i < m; i += block_.size()) f(i);
     block_.sync();
   }
 
@@ -126,20 +47,47 @@ class Team {
 
   template <class F>
   UAPML_KERNEL void each(int m, int n, F f) {
-    int width = kWarp;
-    while (width < n && width < block_.size()) width *= 2;
-    for (int i = block_.rank() / width; i < m; i += block_.size() / width) {
-      for (int j = block_.rank() % width; j < n; j += width) f(i, Lane<T>{j});
-    }
+    if (m == 1) return columns(n, [&](Lane<T> at) { f(0, at); });
+    share(n).each(m, n, [&](int i, int j) { f(i, Lane<T>{j}); });
     block_.sync();
+  }
+
+  // A thread reads several rows before it writes any, and so waits for global memory less often.
+  template <class F>
+  UAPML_KERNEL void assign(int m, int n, Matrix<T> out, F f) {
+    if (m == 1) return columns(n, [&](Lane<T> at) { at.store(out[0], f(0, at)); });
+    constexpr int kAhead = 4;
+    Share own = share(n);
+    const int step = own.row_step;
+    own.row_step *= kAhead;
+    own.each(m, n, [&](int i, int j) {
+      T values[kAhead];
+      UAPML_UNROLL for (int r = 0; r < kAhead; ++r) {
+        values[r] = i + r * step < m ? f(i + r * step, Lane<T>{j}) : T(0);
+      }
+      UAPML_UNROLL for (int r = 0; r < kAhead; ++r) {
+        if (i + r * step < m) out[i + r * step][j] = values[r];
+      }
+    });
+    block_.sync();
+  }
+
+  template <class F>
+  UAPML_KERNEL void add_rows(int m, int n, T* sums, F f) {
+    const auto partial = [&](int, int j, int first, int step) {
+      T sum = 0;
+      UAPML_UNROLL_BY(4) for (int i = first; i < m; i += step) sum += f(i, Lane<T>{j});
+      return sum;
+    };
+    sum_cells<0>(block_, spare_, 1, n, m, partial, [&](int, int j, T sum) { sums[j] += sum; });
   }
 
   template <class F, class Done>
   UAPML_KERNEL void row_sums(int m, int n, F f, Done done) {
-    const int lane = block_.rank() % kWarp;
-    for (int i = block_.rank() / kWarp; i < m; i += block_.size() / kWarp) {
+    const int lane = block_.rank() & (kWarp - 1), warps = block_.size() >> kWarpBits;
+    UAPML_UNROLL_BY(1) for (int i = block_.rank() >> kWarpBits; i < m; i += warps) {
       T sum = 0;
-      for (int j = lane; j < n; j += kWarp) sum += f(i, Lane<T>{j});
+      UAPML_UNROLL_BY(1) for (int j = lane; j < n; j += kWarp) sum += f(i, Lane<T>{j});
       UAPML_UNROLL for (int mask = 1; mask < kWarp; mask *= 2) sum += block_.exchange(sum, mask);
       block_.sync_warp();  // `done` may read what the other lanes stored
       if (lane == 0) done(i, sum);
@@ -149,52 +97,30 @@ class Team {
 
   UAPML_KERNEL void product(int m, int n, int k, Matrix<T> out, Operand<T> a, Matrix<const T> b,
                             Operand<T> start) {
-    tiled(m, n, k, 1, out, a, b, start);
+    multiply(block_, spare_, m, n, k, {out, start}, a, [b](int l, int j) { return b[l][j]; });
   }
 
   UAPML_KERNEL void product(int m, int n, int k, Matrix<T> out, Operand<T> a, Rectified<T> b,
                             Operand<T> start) {
-    tiled(m, n, k, 1, out, a, b.m, start, [b](T value, int l) { return relu(value + b.shift[l]); });
+    multiply(block_, spare_, m, n, k, {out, start}, a,
+             [b](int l, int j) { return relu(b.m[l][j] + b.shift[l]); });
   }
 
   UAPML_KERNEL void transpose(int m, int n, Matrix<T> to, Matrix<const T> from) {
     each(m, n, [=](int i, Lane<T> at) { to[at.column][i] = at.load(from[i]); });
   }
 
-  // Rows run along k here, so eight lanes share a tile in order to read whole 32-byte sectors.
   UAPML_KERNEL void dots(int m, int n, int k, Matrix<T> out, Matrix<const T> a, Matrix<const T> b,
                          Operand<T> start) {
-    tiled(m, n, k, 8, out, a, Operand<T>(b).transposed(), start);
+    if (m == 1) return dot_tiles<1, 8, 3>(block_, spare_, m, n, k, {out, start}, a, b);
+    dot_tiles<kTileRows, kTileRows, 5>(block_, spare_, m, n, k, {out, start}, a, b);
   }
 
  private:
-  struct AsStored {
-    UAPML_KERNEL T operator()(T value, int) const { return value; }
-  };
-
-  template <class Finish = AsStored>
-  UAPML_KERNEL void tiled(int m, int n, int k, int split, Matrix<T> out, Operand<T> a, Operand<T> b,
-                          Operand<T> start, Finish finish = {}) {
-    if (m > 0 && n > 0) {
-      const Index rows = ceil_div(m, 4);
-      if (m == 1) {
-        multiply<1, 4>(block_, m, n, k, widen(split, ceil_div(n, 4), k), out, a, b, start, finish);
-      } else if (rows * ceil_div(n, 4) * split >= block_.size()) {
-        multiply<4, 4>(block_, m, n, k, split, out, a, b, start, finish);
-      } else {
-        multiply<4, 1>(block_, m, n, k, widen(split, rows * n, k), out, a, b, start, finish);
-      }
-    }
-    block_.sync();
-  }
-
-  // Splits the terms further while threads would otherwise stand idle.
-  UAPML_KERNEL int widen(int split, Index tiles, int k) const {
-    while (split < kWarp && 2 * split * tiles <= block_.size() && 8 * split <= k) split *= 2;
-    return split;
-  }
+  UAPML_KERNEL Share share(int n) const { return {block_.rank(), bits_for(block_.size()), n}; }
 
   Block block_;
+  T* spare_;
 };
 
 }  // namespace uapml::UAPML_TARGET

@@ -35,16 +35,42 @@ class Gradients {
   // `problem` holds the matrices that were passed above.
   template <class Problem>
   void run(Problem& problem) {
+    const int rows = most(sums.tasks, sums.outers[0].count);
+    if (call_.context.device >= 0 && rows > 2 * kPieceRows) {
+      sums.pieces = least(rows / kPieceRows, 2 * kPieceRows);
+    }
+    SumTasks<T> of_pieces{sums.pieces};
+    if (sums.pieces > 1) redirect_to(of_pieces);
     call_.workspace([&](Arena& arena) {
       for (const Temporary& t : temporaries_) {
         *t.read = *t.written = arena.matrix<T>(t.rows, t.columns);
       }
     });
+    for (int i = 0; i < of_pieces.sum_count; ++i) {
+      *redirected_[i] = partial_[i].data;
+      of_pieces.sums[i].rows.stride = of_pieces.sums[i].size;
+    }
     run_on_device(problem, call_.context);
     run_on_device(sums, call_.context);
+    if (sums.pieces > 1) run_on_device(of_pieces, call_.context);
   }
 
  private:
+  // A GPU has far more processors than there are slabs, so it adds many rows in two passes.
+  static constexpr int kPieceRows = 32;
+
+  // Makes `second` add up the pieces into the results, which `sums` then no longer writes.
+  void redirect_to(SumTasks<T>& second) {
+    const auto redirect = [&](T*& out, Index size) {
+      const int i = second.sum_count++;
+      second.sums[i] = {{}, out, size};
+      redirected_[i] = &out;
+      temporary(partial_[i], second.sums[i].rows, 1, sums.pieces * size);
+    };
+    for (int i = 0; i < sums.sum_count; ++i) redirect(sums.sums[i].out, sums.sums[i].size);
+    if (sums.outer_sum) redirect(sums.outer_sum.data, Index(sums.outer_rows) * sums.outer_columns);
+  }
+
   struct Temporary {
     Matrix<T>* written;
     Matrix<const T>* read;
@@ -53,6 +79,8 @@ class Gradients {
 
   Call& call_;
   std::vector<Temporary> temporaries_;
+  T** redirected_[SumTasks<T>::kSums];
+  Matrix<T> partial_[SumTasks<T>::kSums];
 };
 
 }  // namespace uapml

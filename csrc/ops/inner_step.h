@@ -53,7 +53,8 @@ void read_tape(Call& call, const Argument& tape, Inner<T>& p) {
   call.limited(double(p.tasks) * (p.steps + 1), "tasks times steps, with gradients,");
   const double record = 4.0 * p.ways * (double(p.features) + p.examples + 1);
   call.require(record * p.tasks * (p.steps + 1) < 0x1p56, "a tape that fits in memory");
-  p.tape = call.matrix<T>(tape, 1, Tape<T>(p).size).data;
+  p.tape = lay_out_tape(p, call.matrix<T>(tape, 1, lay_out_tape<T>(p, nullptr).size).data);
+  p.taped = p.tape.size > 0;
 }
 
 // Reads five tensors with `read`, which is Call::matrix or Call::optional.
@@ -93,7 +94,7 @@ void launch_inner_backward(Call& call, const InnerTensors& in, const Inner<T>& i
 
   if (sums.outer_sum) {
     // prompt_weight's gradient adds u_bar s' over all states, and gu gs_bar' over all steps.
-    const Tape<T> tape(p);
+    const Tape<T>& tape = p.tape;
     const int steps = p.tasks * p.steps, states = steps + p.tasks;
     sums.outer_rows = H;
     sums.outer_columns = P;

@@ -15,10 +15,14 @@ void run(const Problem& problem, Context& context) {
   std::vector<std::thread> threads;
   for (int number = 0; number < blocks; ++number) {
     BlockState* state = &states.emplace_back(HostDevice::block_size);
-    void* scratch = context.allocate(scratch_bytes(problem));
+    Layout layout;
+    char* scratch =
+        static_cast<char*>(context.allocate(scratch_bytes(problem, state->size, &layout)));
     for (int thread = 0; thread < state->size; ++thread) {
       threads.emplace_back([=, &problem] {
-        run_block(problem, HostBlock{state, thread}, number, blocks, items, scratch);
+        // The first block lays out its scratch as in shared memory, the second as in a workspace.
+        const Arena arena = number ? Arena(scratch, kRowAlignment) : Arena(scratch, layout);
+        run_block(problem, HostBlock{state, thread}, number, blocks, items, arena);
       });
     }
   }

@@ -61,7 +61,7 @@ void inner_step(Scenario<T>& s, const InnerCase& c, bool bad_label = false) {
   Inner<T> sizes{int(B), int(N), int(Q), int(H), int(C), int(steps)};
   sizes.posterior.size = P;
   sizes.merge = P && merge == std::string("shift") ? Merge::shift : Merge::gate;
-  const Argument tape = s.empty({Tape<T>(sizes).size});
+  const Argument tape = s.empty({lay_out_tape<T>(sizes, nullptr).size});
   Arguments outputs, upstream;
   for (const Shape& shape : {Shape{B, Q, C}, Shape{B, P}, Shape{B, C, H}, Shape{B, C}, Shape{B}}) {
     outputs.push_back(s.output(shape));
@@ -154,6 +154,8 @@ void run_all() {
       {2, 11, 3, 21, 5, 4, 1, "gate", "soft", true, true, true},
       {3, 6, 2, 19, 0, 2, 2, "shift", "none", false, false, false},
       {1, 40, 9, 130, 7, 13, 1, "shift", "none", false, true, false},
+      {70, 2, 1, 3, 2, 2, 1, "gate", "none", false, true, false},
+      {1, 6, 7, 300, 3, 2, 1, "gate", "none", true, false, false},
       {1, 0, 0, 5, 2, 2, 1, "gate", "none", true, true, false},
   };
   for (const InnerCase& c : cases) {
