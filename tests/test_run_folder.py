@@ -1,10 +1,16 @@
 import errno
 import json
 import os
+import subprocess
+import sys
+from contextlib import ExitStack
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
+from killed_comparisons import COMPARISON
 from small_data import (
     contents,
     interrupted_train,
@@ -17,6 +23,7 @@ from small_data import (
 
 import uapml_ext
 from uapml_ext import Run, UapmlError
+from uapml_ext.atomic import replacing, write_atomically
 from uapml_ext.data import ImageSet
 
 
@@ -164,3 +171,90 @@ def test_a_run_saved_before_a_setting_existed_opens(run):
     del saved["method_settings"]["first_order"], saved["settings"]["schedule"]
     (run / "run.json").write_text(json.dumps(saved))
     assert quick_evaluate(run) == expected
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('"image_size": 16', '"image_size": null', "is damaged"),
+        ('"channels": 1', '"channels": -1', "is damaged"),
+        ('"name": "patterns"', '"name": null', "is damaged"),
+        ('"test"', '"exam"', "is damaged"),
+        ('"data": [', '"data": [], "other": [', "is damaged"),
+        ('"method": "uapml"', '"method": "os.system"', "method 'os.system'.*upgrade"),
+        ('"prompt_size": 64', '"prompt_size": 3', "does not match run.json"),
+    ],
+)
+def test_an_edited_run_gets_a_message(run, old, new, message):
+    path = run / "run.json"
+    path.write_text(path.read_text().replace(old, new))
+    with pytest.raises(UapmlError, match=message):
+        quick_evaluate(run)
+
+
+@pytest.mark.parametrize("was_there", [False, True])
+def test_a_run_that_fails_before_its_first_checkpoint_frees_its_folder(tmp_path, data, was_there):
+    folder = tmp_path / "run"
+    if was_there:
+        folder.mkdir()
+    with pytest.raises(UapmlError, match="nothing was saved"):
+        quick_train(data, folder, lr=1e30)
+    assert folder.exists() == was_there
+    assert quick_train(data, folder, iterations=1).history
+
+
+def test_resuming_never_replaces_a_best_checkpoint_that_is_alone(run):
+    (run / "latest.safetensors").unlink()
+    before = contents(run)
+    with pytest.raises(UapmlError, match=r"latest\.safetensors is missing"):
+        resume(run)
+    with pytest.raises(UapmlError, match="no latest checkpoint; use the best one"):
+        quick_evaluate(run, checkpoint="latest")
+    assert contents(run) == before
+
+
+def test_links_in_a_received_run_lead_no_write_outside(tmp_path, data):
+    run, outside = tmp_path / "run", tmp_path / "outside"
+    interrupted_train(3, data, run)
+    outside.write_text("mine")
+    (run / "best.safetensors").unlink()
+    for name in ("metrics.jsonl", ".metrics.jsonl.00000000.partial", "best.safetensors", ".lock"):
+        (run / name).unlink(missing_ok=True)
+        (run / name).symlink_to(outside)
+    with pytest.raises(UapmlError, match=r"\.lock is a link"):
+        resume(run)
+    (run / ".lock").unlink()
+    assert resume(run).history[-1].iteration == 6
+    assert outside.read_text() == "mine"
+
+
+def test_a_pickle_is_not_opened_as_a_checkpoint(run):
+    torch.save({"weights": torch.zeros(3)}, run / "best.safetensors")
+    with pytest.raises(UapmlError, match=r"best\.safetensors is damaged"):
+        quick_evaluate(run)
+
+
+def test_of_two_writers_of_one_file_the_later_wins_whole(tmp_path):
+    path, earlier = tmp_path / "[file]", ExitStack()
+    earlier.enter_context(replacing(path)).write(b"earlier and longer")
+    write_atomically(path, b"later")
+    with pytest.raises(OSError, match=r"Another process.*\[file\]"):
+        earlier.close()
+    assert [(one, one.read_bytes()) for one in tmp_path.iterdir()] == [(path, b"later")]
+
+
+def test_a_kill_during_any_write_loses_nothing(tmp_path, data):
+    """A comparison writes all that a run does, and its own files too."""
+    script = Path(__file__).with_name("killed_comparisons.py")
+    subprocess.run([sys.executable, script, data, tmp_path], check=True)
+    whole, *killed = sorted(tmp_path.glob("[0-9]*"), reverse=True)
+    assert len(killed) >= 10
+    (expected,) = whole.glob("runs/*")
+    for folder in killed:
+        assert list(folder.rglob("*.partial"))
+        for path in folder.glob("runs/*/*.safetensors"):
+            Run(path.parent).model(path.stem)
+        found = uapml_ext.compare(data, folder, **COMPARISON)
+        assert_same_run(expected, found.rows["uapml"].runs[0])
+        assert (folder / "table.csv").read_bytes() == (whole / "table.csv").read_bytes()
+        assert not list(folder.rglob("*.partial"))

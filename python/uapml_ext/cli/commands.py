@@ -76,7 +76,8 @@ def train(
             data, out, resume=resume, device=device, graph=graph, progress=not quiet, **given
         )
     except KeyboardInterrupt:
-        typer.echo("interrupted; --resume carries on from the latest checkpoint", err=True)
+        if (out.expanduser() / "run.json").exists():
+            typer.echo("interrupted; --resume carries on from the latest checkpoint", err=True)
         raise typer.Exit(130) from None
     if result.rank:
         return

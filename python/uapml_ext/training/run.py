@@ -12,8 +12,9 @@ import torch
 from torch.optim import Optimizer
 
 from uapml_ext.atomic import write_atomically
+from uapml_ext.data.image_set import SPLITS
 from uapml_ext.errors import UapmlError
-from uapml_ext.methods import Method
+from uapml_ext.methods import METHODS, Method
 from uapml_ext.training import files
 from uapml_ext.training.checkpoint import frozen_state, load_state, state_of
 from uapml_ext.training.config import RunConfig
@@ -44,6 +45,24 @@ def best_of(history: Sequence[Metrics]) -> Metrics:
     return max(history, key=lambda line: (line.val_accuracy or 0, line.iteration))
 
 
+def saved_config(saved: Mapping[str, Any]) -> RunConfig:
+    """The configuration in a file. One of the wrong form fails here, and not where it is used."""
+    method = saved["settings"]["method"]
+    if method not in METHODS:
+        raise UapmlError(
+            f"the run uses the method {method!r}, which this release lacks; upgrade uapml_ext, "
+            "or register the method if it is your own"
+        )
+    config = RunConfig.from_saved(saved)
+    if config.settings.image_size is None or config.channels not in (1, 3) or not config.data:
+        raise ValueError("it does not describe its images")
+    for record in config.data:
+        texts = (record.name, record.path or "", record.fingerprint)
+        if not all(isinstance(text, str) for text in texts) or {*record.split.values()} - {*SPLITS}:
+            raise ValueError("a data set's record has the wrong form")
+    return config
+
+
 class Run:
     """A run on disk. Making this object touches nothing."""
 
@@ -56,7 +75,7 @@ class Run:
         if not self._config_path.is_file():
             raise UapmlError(f"{self.folder} holds no run; name the out folder of a training")
         with files.reading_json(self._config_path) as saved:
-            return RunConfig.from_saved(saved)
+            return saved_config(saved)
 
     def model(self, checkpoint: str = "best", device: str = "cpu", **changes: Any) -> Method:
         """The trained model in evaluation mode, with any of its test-time settings changed."""
@@ -65,9 +84,9 @@ class Run:
     def open(self, config: RunConfig, checkpoint: str, device: torch.device) -> tuple[Method, int]:
         """The model of `config` with a checkpoint's weights, and that checkpoint's iteration."""
         if not self.has(checkpoint):
-            raise UapmlError(
-                f"{self.folder} has no {checkpoint} checkpoint; resume its training to get one"
-            )
+            others = [f"use the {name} one" for name in ("best", "latest") if self.has(name)]
+            remedy = others[0] if others else "resume its training to get one"
+            raise UapmlError(f"{self.folder} has no {checkpoint} checkpoint; {remedy}")
         with seeded(device, 0):  # Leaves the caller's random state as it was.
             model = config.build(weights=False)
         history = self.load(checkpoint, model)
