@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import torch
 from small_data import contents, patterns, quick_evaluate, quick_train
+from test_task_network import peak_bytes
 
 from uapml_ext import Run, UapmlError
 from uapml_ext.data import EpisodeSampler
@@ -68,6 +69,14 @@ def test_work_is_bounded_however_many_episodes(run, sampler):
     assert sum(embedded) == 2 * 5 * 6, "each test image once"
     assert 1000 < max(map(len, batches)) < 10_000
     assert not any(batch.requires_grad for batch in batches)
+
+
+def test_memory_is_flat_over_a_thousand_episodes(run, sampler, monkeypatch):
+    monkeypatch.setattr(scoring, "_VALUES_AT_ONCE", 50 * 9 * 64)
+    monkeypatch.setattr(scoring, "_PIXELS_AT_ONCE", 1)  # Or the backbone would set the peak.
+    model = Run(run).model()
+    few, many = (peak_bytes(lambda n=n: accuracies(model, sampler, n)) for n in (100, 1000))
+    assert many < 1.05 * few
 
 
 def test_a_result_records_enough_to_repeat_it(run):

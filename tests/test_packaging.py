@@ -1,0 +1,31 @@
+import re
+import tomllib
+from pathlib import Path
+
+from packaging.requirements import Requirement
+
+ROOT = Path(__file__).parents[1]
+SETUP = tomllib.loads((ROOT / "pyproject.toml").read_text())
+
+
+def test_no_requirement_can_downgrade_torch_or_anything_else():
+    project = SETUP["project"]
+    needs = [
+        *map(Requirement, project["dependencies"] + project["optional-dependencies"]["vision"])
+    ]
+    assert "torch" in [need.name for need in needs]
+    assert {bound.operator for need in needs for bound in need.specifier} == {">="}
+    assert re.fullmatch(r">=[\d.]+", project["requires-python"])
+
+
+def test_building_needs_no_torch():
+    assert not [need for need in SETUP["build-system"]["requires"] if "torch" in need.lower()]
+    sources = [path for path in (ROOT / "csrc").rglob("*") if path.is_file()]
+    assert sources
+    for path in [ROOT / "CMakeLists.txt", *sources]:
+        uses = re.findall(
+            r'(?:#include\s*[<"]|find_package\(\s*)(?:torch|aten|c10)\b',
+            path.read_text("utf-8"),
+            re.I,
+        )
+        assert not uses, path
