@@ -3,6 +3,7 @@ import errno
 import os
 import shutil
 from itertools import count
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -26,7 +27,11 @@ from uapml_ext.training.trainer import Trainer
 
 SHARED = {**QUICK, "iterations": 4, "val_episodes": 4, "episodes": 12}
 FORMULA, MARKUP = "=1+1", r"_a|b_ *c* <i>[d](e) $\f$ &amp; `g`"
-ROWS = ["uapml", "frozen: uapml modulation=frozen test.inner_steps=0", f"{MARKUP}: uapml shots=2"]
+ROWS = [
+    "uapml",
+    "frozen: uapml modulation=frozen test.inner_steps=0",
+    f"{MARKUP}: uapml shots=2 ways=6",
+]
 
 
 def hard(name, seed):
@@ -93,7 +98,11 @@ def test_rows_are_read_as_typed(text, entry):
 
 @pytest.mark.parametrize(
     ("label", "changes"),
-    [("uapml", {}), ("frozen", {"modulation": "frozen", "inner_steps": 0}), (MARKUP, {"shots": 1})],
+    [
+        ("uapml", {}),
+        ("frozen", {"modulation": "frozen", "inner_steps": 0}),
+        (MARKUP, {"shots": 1, "ways": 3}),
+    ],
 )
 def test_a_row_is_what_evaluate_gives_for_its_runs(whole, label, changes):
     row = whole.rows[label]
@@ -135,6 +144,8 @@ def test_differences_are_paired_by_episode(whole):
 def test_comparisons_can_share_runs_and_results(whole, tmp_path, steps):
     found = compare(tmp_path, ROWS[::-1], seeds=[0, 1], store=whole.folder, against="uapml")
     assert figures(found) == figures(whole)
+    with pytest.raises(UapmlError, match="name that folder as store"):
+        compare(tmp_path)
     assert not steps
 
 
@@ -334,3 +345,12 @@ def test_no_saved_text_becomes_a_path(copy):
         path.write_text(content.replace(place, place + ("../" if '": "' in place else '"../", ')))
         with pytest.raises(UapmlError, match=r"'\.\./"):
             compare(copy)
+
+
+def test_a_comparison_of_format_1_needs_no_training_again(tmp_path):
+    """Never regenerate tests/saved/. This one has lost its runs, and its data was in memory."""
+    folder = shutil.copytree(Path(__file__).parent / "saved" / "comparison_1", tmp_path / "saved")
+    found = uapml_ext.compare(None, folder, device="cpu", progress=False)
+    assert [len(row.seeds) for row in found.rows.values()] == [2, 2]
+    assert found.rows["protonet"].accuracy[None].mean == pytest.approx(0.4514, abs=1e-4)
+    assert found.relative("protonet", found.devices[0]).training == pytest.approx(1.156, abs=1e-3)

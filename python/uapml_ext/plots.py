@@ -167,5 +167,6 @@ def prompt_map(prompts: Values, mean: Values, names: Sequence[str], split: str) 
     for number, own in enumerate(by_set(distances, names).values()):
         right.hist(own, bins, histtype="step", linewidth=1.5, color=style_of(number)["color"])
     right.set(xlabel="Distance from the posterior mean", ylabel="Tasks")
+    right.yaxis.set_major_locator(MaxNLocator(integer=True))
     add_legend(figure, marks, [*names, "posterior mean"])
     return figure

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from uapml_ext.errors import UapmlError
 from uapml_ext.methods import method_named
-from uapml_ext.settings import Settings, check_known
+from uapml_ext.settings import check_known
 from uapml_ext.training.config import resolve
 from uapml_ext.training.options import TrainSettings
 from uapml_ext.training.spelling import assigned
@@ -47,7 +47,7 @@ class Entry:
         """Whether the row's method has a setting of this name."""
         return name in TrainSettings.specs() | method_named(self.method).settings_type.specs()
 
-    def resolved(self, shared: Mapping[str, Any]) -> "Resolved":
+    def resolved(self, shared: Mapping[str, Any], test: Mapping[str, Any]) -> "Resolved":
         """The row's changes override the shared settings, and those its recipe."""
         specs = method_named(self.method).settings_type.specs()
         given = {name: value for name, value in shared.items() if self.takes(name)} | self.changes
@@ -58,6 +58,11 @@ class Entry:
             at_test[name.removeprefix(_AT_TEST)] = given.pop(name)
         check_known("test-time setting", at_test, changeable)
         settings, own = resolve({**given, "method": self.method})
+        # The best checkpoint is the best at the test's tasks, and validation has few classes.
+        if settings.val_ways is None and settings.ways > test["ways"]:
+            settings = replace(settings, val_ways=test["ways"])
+        if settings.val_shots is None and settings.shots > test["max_shots"]:
+            settings = replace(settings, val_shots=test["max_shots"])
         tested = asdict(replace(own, **at_test))
         at_test = {name: tested[name] for name in at_test if tested[name] != getattr(own, name)}
         return Resolved(self, asdict(settings), asdict(own), at_test)
@@ -75,20 +80,14 @@ class Resolved:
     @classmethod
     def from_saved(cls, saved: Mapping[str, Any]) -> Self:
         entry = saved["entry"]
-        row = cls(
+        return cls(
             Entry(str(entry["label"]), entry["method"], dict(entry["changes"])),
             *(dict(saved[part]) for part in ("settings", "method_settings", "at_test")),
         )
-        row.checked()
-        return row
 
     @property
     def label(self) -> str:
         return self.entry.label
-
-    def checked(self) -> tuple[TrainSettings, Settings]:
-        own = method_named(self.entry.method).settings_type.from_saved(self.method_settings)
-        return TrainSettings.from_saved(self.settings), own
 
 
 def _only_at_test(name: str, specs: Mapping[str, object]) -> bool:

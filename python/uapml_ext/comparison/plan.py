@@ -16,6 +16,7 @@ from uapml_ext.settings import check_known
 from uapml_ext.training.config import DataRecord, RunConfig, configure
 from uapml_ext.training.evaluation import filled_in
 from uapml_ext.training.options import EvalSettings, TrainSettings
+from uapml_ext.training.run import saved_config
 from uapml_ext.training.spelling import protocol_specs, shared_specs
 
 # A run's seed would also draw its class split, and seeds could then not be paired.
@@ -33,6 +34,7 @@ class Plan:
     seeds: list[int]
     against: str | None = None
     time_against: str | None = None
+    has_store: bool = False  # Its place is not saved: no file decides where we write.
 
     @classmethod
     def begin(
@@ -49,13 +51,13 @@ class Plan:
         for name in shared:
             if not any(entry.takes(name) for entry in entries):
                 raise UapmlError(f"none of the methods has the setting {name}; leave it out")
-        for entry in entries:  # Before the data, which may take long to load.
-            with naming(entry.label):
-                entry.resolved(shared)
         test = EvalSettings(
             **{protocol[name].name: given[name] for name in given.keys() & protocol}
         )
         test = filled_in(test, TrainSettings.among(shared))
+        for entry in entries:  # Before the data, which may take long to load.
+            with naming(entry.label):
+                entry.resolved(shared, asdict(test))
         common = {
             name: shared[name] for name in shared_specs() if name in shared and name != "recipe"
         }
@@ -75,9 +77,16 @@ class Plan:
             [TrainSettings(seed=seed).seed for seed in saved["seeds"]],
             saved["against"],
             saved["time_against"],
+            bool(saved.get("has_store")),
         )
-        plan.config(plan.rows[0], plan.seeds[0])
-        plan.result_name(plan.rows[0], plan.seeds[0])
+        # What has the wrong form fails now, while the file can be named.
+        labels = [row.label for row in plan.rows]
+        if not labels or {plan.against, plan.time_against} - {None, *labels}:
+            raise ValueError("a row is missing")
+        if None in asdict(plan.protocol).values():
+            raise ValueError("it does not describe its test")
+        for row in plan.rows:
+            plan.config(row, plan.seeds[0]).for_test(row.at_test)
         return plan
 
     @property
@@ -129,7 +138,7 @@ class Plan:
         for entry in entries:
             with naming(entry.label):
                 if entry.label not in rows:
-                    rows[entry.label] = entry.resolved(self.shared)
+                    rows[entry.label] = entry.resolved(self.shared, self.test)
                 elif (old := rows[entry.label].entry) != entry:
                     raise UapmlError(
                         f"this label already stands for {old.method} with "
@@ -155,7 +164,7 @@ class Plan:
 
     def config(self, row: Resolved, seed: int) -> RunConfig:
         """The run that a row trains with one seed."""
-        return RunConfig.from_saved(
+        return saved_config(
             {
                 **self.images,
                 "settings": {**row.settings, "method": row.entry.method, "seed": seed},

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -76,12 +76,17 @@ def compare(
     folder, where, mixture = Folder(out, store), pick_device(device), None
     if saved := folder.plan():
         saved.check_settings(given)
+        if saved.has_store and store is None:
+            raise UapmlError(
+                f"{folder.path} keeps its runs and results elsewhere; name that folder as store"
+            )
         plan = saved
     elif not entries:
         raise UapmlError(f"{folder.path} holds no comparison; name the data and methods for one")
     else:
         plan, mixture = Plan.begin(data or [], entries, given, progress)
     plan = plan.changed(entries, seeds, drop, against, time_against)
+    plan = replace(plan, has_store=store is not None)
 
     # Seed by seed, so that an interrupted comparison has whole rounds.
     jobs = [(row, seed) for seed in plan.seeds for row in plan.rows]

@@ -141,5 +141,5 @@ def _estimates(values: BySeed, names: Sequence[str]) -> dict[str | None, Estimat
     if not values:
         return {}
     table = np.stack(list(values.values()))
-    parts: dict[str | None, NDArray[np.float64]] = {**by_set(table, names), None: table}
-    return {name: Estimate.of(part) for name, part in parts.items()}
+    parts = [*by_set(table, names).items(), (None, table)]
+    return {name: Estimate.of(part) for name, part in parts}

@@ -109,20 +109,21 @@ class Trainer:
         self.ranks, self.device = ranks, ranks.device
         self._own_tasks = ranks.share_of(settings.tasks)
 
-        def sampler(split: str) -> EpisodeSampler:
+        def sampler(split: str, ways: int | None, shots: int | None) -> EpisodeSampler:
             return EpisodeSampler(
                 mixture,
                 split,
-                ways=settings.ways,
-                shots=settings.shots,
-                max_shots=settings.max_shots,
+                ways=ways or settings.ways,
+                shots=shots or settings.shots,
+                max_shots=shots or settings.max_shots,
                 queries=settings.queries,
                 seed=settings.seed,
             )
 
-        self.training = sampler("train")
+        self.training = sampler("train", None, None)
         try:
-            self.validation = sampler("val") if settings.val_episodes else None
+            shape = settings.val_ways, settings.val_shots
+            self.validation = sampler("val", *shape) if settings.val_episodes else None
         except UapmlError as error:
             raise UapmlError(f"{error}, or set val_episodes to 0 to skip validation") from error
         with seeded(self.device, settings.seed):
