@@ -1,7 +1,7 @@
-"""MAML on Conv4: a meta-gradient, and a prediction, against versions that go task by task.
+"""MAML on Conv4: a meta-gradient, and a prediction, against higher and plain PyTorch.
 
-All contenders normalise the queries by their own statistics, as published MAML code does. The
-"support" rows time our default, which also runs the support set through the adapted network.
+All contenders take five steps, and normalise the queries by their own statistics, as published
+MAML code does. vmap cannot take channels last; the other rivals are timed in both layouts.
 """
 
 from collections.abc import Callable, Sequence
@@ -32,7 +32,7 @@ def _with_higher(
 ) -> Tensor:
     import higher
 
-    optimizer = torch.optim.SGD(network.parameters(), settings.inner_lr)
+    optimizer = torch.optim.SGD(network.parameters(), _RATE)
     with higher.innerloop_ctx(
         network, optimizer, copy_initial_weights=not training, track_higher_grads=training
     ) as (adapted, inner):
@@ -51,7 +51,7 @@ def _with_autograd(
         exact = training and not settings.first_order
         gradients = torch.autograd.grad(loss, list(weights.values()), create_graph=exact)
         pairs = zip(weights.items(), gradients, strict=True)
-        weights = {name: w.sub(g, alpha=settings.inner_lr) for (name, w), g in pairs}
+        weights = {name: w.sub(g, alpha=_RATE) for (name, w), g in pairs}
     with torch.set_grad_enabled(training):
         return functional_call(network, weights, query)
 
@@ -81,6 +81,24 @@ def _task_by_task(adapt: Adapt, network: nn.Module, model: Maml, batch: Batch) -
     return [logits, *(gradient.mean(0) for gradient in gradients)]
 
 
+def _vmapped(network: nn.Module, model: Maml, batch: Batch) -> Sequence[Tensor]:
+    def loss(weights: dict[str, Tensor], x: Tensor, y: Tensor) -> Tensor:
+        return cross_entropy(functional_call(network, weights, x), y)
+
+    def task(x: Tensor, y: Tensor, query: Tensor) -> Tensor:
+        weights: dict[str, Tensor] = dict(network.named_parameters())
+        for _ in range(model.settings.inner_steps):
+            with torch.set_grad_enabled(model.training and not model.settings.first_order):
+                gradients = torch.func.grad(loss)(weights, x, y)
+            weights = {name: w.sub(gradients[name], alpha=_RATE) for name, w in weights.items()}
+        return functional_call(network, weights, query)
+
+    with torch.set_grad_enabled(model.training):
+        logits = torch.func.vmap(task)(batch.support, batch.labels, batch.query)
+        error = cross_entropy(logits.mT, batch.query_labels) if model.training else None
+    return _results(logits, error, network)
+
+
 def _contest(
     shape: tuple[int, int, int, int], training: bool, given: dict[str, Any], device: torch.device
 ) -> Contest:
@@ -89,27 +107,28 @@ def _contest(
     model = Maml(Conv4(channels), 64 * (size // 16) ** 2, _WAYS, settings)
     model.to(device).train(training)
 
-    def rival(adapt: Adapt, usual: bool) -> Contender:
+    def plain(usual: bool) -> nn.Module:
         backbone = PlainConv4(channels, usual)
         backbone.load_state_dict(model.backbone.state_dict())
         network = nn.Sequential(backbone, model.head).to(device)
-        return partial(
-            _task_by_task, adapt, torch.func.replace_all_batch_norm_modules_(network), model
-        )
+        return torch.func.replace_all_batch_norm_modules_(network)
 
     contenders: dict[str, Contender] = {OURS: partial(_ours, model)}
-    contenders["autograd"] = rival(_with_autograd, usual=True)
-    contenders["autograd, channels-last"] = rival(_with_autograd, usual=False)
-    # higher has no first order that reaches the starting weights.
+    contenders["vmap"] = partial(_vmapped, plain(usual=True), model)
+    rivals: dict[str, Adapt] = {"autograd": _with_autograd}
+    # higher's first order does not reach the starting weights.
     if find_spec("higher") and not settings.first_order:
-        contenders["higher"] = rival(_with_higher, usual=True)
-        contenders["higher, channels-last"] = rival(_with_higher, usual=False)
+        rivals["higher"] = _with_higher
+    for name, adapt in rivals.items():
+        for usual, layout in ((True, ""), (False, ", channels-last")):
+            contenders[name + layout] = partial(_task_by_task, adapt, plain(usual), model)
 
     def inputs() -> Batch:
         labels = [torch.arange(_WAYS, device=device).repeat(tasks, each) for each in (shots, 5)]
         images = torch.rand(tasks * _WAYS * (shots + 5), size, size, channels, device=device)
         return Batch.of(images.permute(0, 3, 1, 2), labels[0], labels[1], padded=False)
 
+    # First order differs from second by far more, and a flipped ReLU or winner by about 1%.
     return Contest(inputs, contenders, tolerance=0.05)
 
 
@@ -117,7 +136,7 @@ def _case(what: str, *shape: int, training: bool = True, quick: bool = False, **
     tasks, shots, channels, size = shape
     name = f"{what}, {tasks} tasks, {shots}-shot, {channels} x {size} x {size}"
     build = partial(_contest, (tasks, shots, channels, size), training, given)
-    return Case("maml", name, build, quick)
+    return Case("maml", name, build, quick, capturable=training)
 
 
 CASES = [

@@ -66,7 +66,7 @@ def anil(model, x, y, query):
     for _ in range(settings.inner_steps):
         loss = cross_entropy(x @ weight.T + bias, y)
         step = grad(loss, [weight, bias], create_graph=not settings.first_order)
-        weight, bias = weight - settings.inner_lr * step[0], bias - settings.inner_lr * step[1]
+        weight, bias = weight - model.inner_lr * step[0], bias - model.inner_lr * step[1]
     return query @ weight.T + bias, 0
 
 

@@ -35,6 +35,7 @@ def build(name, backbone, features, **given):
 def on_conv4(name, **given):
     """Some of its batch norms reverse their channel's order, and its learned rates all differ."""
     torch.manual_seed(0)
+    given = given if name in ("protonet", "leo") else {"inner_lr": 0.1} | given
     model = build(name, Conv4(2, width=3), 6, **given)
     for key, value in model.named_parameters():
         if "norm" in key or "rates" in key:
@@ -49,14 +50,14 @@ def update(loss, model):
 def naive_maml(name, model, batch):
     settings = model.settings
     start = {k: p for k, p in model.named_parameters() if k.startswith(("backbone", "head"))}
-    rates = dict.fromkeys(start, settings.inner_lr)
+    rates = dict.fromkeys(start, model.inner_lr)
     if name == "boil":
         rates |= {"head.weight": 0, "head.bias": 0}
     if name == "meta-sgd":
         rates = dict(zip(start, model.learned_rates, strict=True))
     if name == "sparse-maml":
         masks = [(m > 0) + (m - m.detach()) / 2 for m in model.scores]
-        rates = {key: settings.inner_lr * mask for key, mask in zip(start, masks, strict=True)}
+        rates = {key: model.inner_lr * mask for key, mask in zip(start, masks, strict=True)}
     if name != "sharp-maml":
         return naive.maml(start, rates, batch, settings)
     radius = 0 if settings.sharpness == "up" else settings.radius

@@ -23,7 +23,7 @@ close = partial(torch.testing.assert_close, rtol=1e-7, atol=1e-9)
 
 def maml_on(backbone, features, name="maml", **given):
     method = METHODS[name]
-    return method(backbone, features, 3, method.settings_type(**given)).double()
+    return method(backbone, features, 3, method.settings_type(**{"inner_lr": 0.1} | given)).double()
 
 
 def gradients(model, batch):
@@ -78,7 +78,7 @@ def transformer():
 
 @pytest.mark.parametrize(
     "make",
-    [lambda: (ResNet12(1, (2, 3, 3, 4)), 4), lambda: (PamlConv(1, 4), 4), transformer],
+    [lambda: (ResNet12(1, (2, 3, 5, 4)), 4), lambda: (PamlConv(1, 4), 4), transformer],
     ids=["resnet12", "paml-conv", "transformer"],
 )
 def test_other_backbones_get_the_exact_meta_gradient(make):
@@ -106,7 +106,7 @@ def test_frozen_and_unused_parameters_stay_as_they_are(name):
     if name == "maml":
         start = dict(model.named_parameters())
         fixed = {k: start.pop(k) for k in list(start) if "unused" in k or "blocks.1" in k}
-        rates = dict.fromkeys(start, model.settings.inner_lr)
+        rates = dict.fromkeys(start, model.inner_lr)
 
         def network(w, *rest):
             return naive.conv4(w | fixed, *rest)
@@ -126,6 +126,13 @@ def test_on_a_frozen_backbone_maml_is_anil_and_boil_is_refused():
     assert maml.batch_norm == "running"
     with pytest.raises(UapmlError, match="set freeze to false"):
         maml_on(backbone, 6, "boil")
+
+
+def test_a_support_set_of_padding_alone_is_refused():
+    batch = episodes(IMAGE, padded=True)
+    batch.labels[0] = -100
+    with pytest.raises(UapmlError, match="all padding"):
+        maml_on(Conv4(1, width=3), 6)(batch)
 
 
 def peak_bytes(work):
@@ -177,3 +184,13 @@ def test_resnet12_is_its_layers_in_the_usual_order(device):
         x = max_pool2d(leaky_relu(layer(block.layers[2], y) + layer(block.shortcut, x), 0.1), 2)
     outputs, along = [network(images), x.mean((2, 3))], torch.randn(4, 8, device=device).double()
     close(*([y, *torch.autograd.grad(y, list(network.parameters()), along)] for y in outputs))
+
+
+def test_resnet12_runs_in_half_precision():
+    torch.manual_seed(0)
+    network, images = ResNet12(3, (5, 6, 7, 8)).eval(), torch.rand(2, 3, 16, 16)
+    expected = network(images)
+    with torch.autocast("cpu", torch.bfloat16):
+        mixed = network(images)
+    for found in (mixed, network.bfloat16()(images.bfloat16())):
+        assert (found - expected).norm() < 0.05 * expected.norm()

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from uapml_ext.data import Batch
 from uapml_ext.methods.base import Method, Outcome
-from uapml_ext.methods.descent import check_ways, query_loss
+from uapml_ext.methods.descent import check_ways, inner_rate, query_loss
 from uapml_ext.ops import inner_step
 from uapml_ext.settings import Settings, setting
 
@@ -17,7 +17,9 @@ from uapml_ext.settings import Settings, setting
 @dataclass(frozen=True, kw_only=True)
 class AnilSettings(Settings):
     inner_steps: int = setting(5, "Gradient steps on each support set.", least=0, at_test=True)
-    inner_lr: float = setting(0.1, "The head's inner rate.", least=0, at_test=True)
+    inner_lr: float | None = setting(
+        None, "The head's inner rate; unset is 6.4 / width.", least=0, at_test=True
+    )
     first_order: bool = setting(False, "Treat each inner gradient as a constant.")
 
 
@@ -29,6 +31,7 @@ class Anil(Method):
     ) -> None:
         super().__init__(backbone, features, ways, settings)
         self.settings, self.head = settings, nn.Linear(features, ways)
+        self.inner_lr = inner_rate(settings.inner_lr, features)
 
     def forward(self, batch: Batch) -> Outcome:
         support, labels, query, query_labels = self.embed_batch(batch)
@@ -44,7 +47,7 @@ class Anil(Method):
             head_weight=self.head.weight,
             head_bias=self.head.bias,
             steps=self.settings.inner_steps,
-            lr=self.settings.inner_lr,
+            lr=self.inner_lr,
             first_order=self.settings.first_order,
         ).logits
         assert logits is not None

@@ -30,5 +30,5 @@ class Boil(Maml):
             raise UapmlError("boil adapts only the backbone, which is frozen; set freeze to false")
 
     def rates(self) -> Tensor:
-        body = [torch.full_like(p, self.settings.inner_lr) for p in self.backbone.parameters()]
+        body = [torch.full_like(p, self.inner_lr) for p in self.backbone.parameters()]
         return self.network.flatten([*body, *map(torch.zeros_like, self.head.parameters())])

@@ -4,17 +4,16 @@ Each task takes gradient steps on its own copy of the whole network, and the out
 where they start. Its variants override `rates`, `gradient` or `objective`.
 """
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, ClassVar, Literal
+from typing import ClassVar, Literal
 
 import torch
 from torch import Tensor, nn
 
 from uapml_ext.data import Batch
 from uapml_ext.methods.base import Method, Outcome
-from uapml_ext.methods.descent import check_ways, query_loss, support_gradient
+from uapml_ext.methods.descent import check_ways, inner_rate, query_loss, support_gradient
 from uapml_ext.methods.task_groups import Tasks, grouped, settled
 from uapml_ext.methods.task_network import TaskNetwork
 from uapml_ext.reference.arguments import without_autocast
@@ -25,7 +24,9 @@ from uapml_ext.settings import Settings, setting
 class MamlSettings(Settings):
     inner_steps: int = setting(5, "Gradient steps on each support set.", least=0, at_test=True)
     extra_test_steps: int = setting(0, "Further steps at test.", least=0, at_test=True)
-    inner_lr: float = setting(0.05, "The inner rate.", least=0, at_test=True)
+    inner_lr: float | None = setting(
+        None, "The inner rate; unset is 6.4 / width.", least=0, at_test=True
+    )
     first_order: bool = setting(False, "Treat each inner gradient as a constant.")
     batch_norm: Literal["support", "query"] = setting(
         "support",
@@ -42,19 +43,19 @@ class MamlSettings(Settings):
 
 class Maml(Method):
     settings_type: ClassVar[type[Settings]] = MamlSettings
-    recipes: ClassVar[Mapping[str, Mapping[str, Any]]] = {"default": {}}
 
     def __init__(
         self, backbone: nn.Module, features: int, ways: int, settings: MamlSettings
     ) -> None:
         super().__init__(backbone, features, ways, settings)
         self.settings, self.ways, self.head = settings, ways, nn.Linear(features, ways)
+        self.inner_lr = inner_rate(settings.inner_lr, features)
         self.network = TaskNetwork(backbone, self.head)
         self.batch_norm = "running" if self.network.frozen else settings.batch_norm
 
     def rates(self) -> Tensor:
         """The inner rate: one number, or one for each weight."""
-        return self.head.weight.new_full((), self.settings.inner_lr)
+        return self.head.weight.new_full((), self.inner_lr)
 
     def gradient(self, theta: Tensor, support: Tensor, labels: Tensor) -> Tensor:
         exact = torch.is_grad_enabled() and not self.settings.first_order
@@ -77,9 +78,8 @@ class Maml(Method):
         loss, logits = start.new_zeros(()), start.new_empty(*batch.query_labels.shape, self.ways)
         for tasks in groups:
             scores = self.adapt(start, rates, tasks)
-            part = query_loss(scores, batch.query_labels[tasks.places]) * (
-                len(scores) / len(logits)
-            )
+            share = len(scores) / len(logits)
+            part = share * query_loss(scores, batch.query_labels[tasks.places])
             loss = loss + (part if len(groups) == 1 else settled(part, start, rates))
             logits[tasks.places] = scores.detach()
             del scores, part  # They would keep this group's activations through the next one.

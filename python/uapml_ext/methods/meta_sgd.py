@@ -15,7 +15,9 @@ from uapml_ext.settings import setting
 @dataclass(frozen=True, kw_only=True)
 class MetaSgdSettings(MamlSettings):
     inner_steps: int = setting(1, "Gradient steps on each support set.", least=0, at_test=True)
-    inner_lr: float = setting(0.1, "Where the learned inner rates start.", least=0)
+    inner_lr: float | None = setting(
+        None, "Where the learned inner rates start; unset is 6.4 / width.", least=0
+    )
 
 
 class MetaSgd(Maml):
@@ -26,7 +28,7 @@ class MetaSgd(Maml):
     ) -> None:
         super().__init__(backbone, features, ways, settings)
         self.learned_rates = nn.ParameterList(
-            torch.full_like(p, settings.inner_lr) for p in self.network.parameters().values()
+            torch.full_like(p, self.inner_lr) for p in self.network.parameters().values()
         )
 
     def rates(self) -> Tensor:

@@ -5,9 +5,7 @@ that is the head that `inner_step` starts from, and no step follows.
 """
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -32,7 +30,6 @@ class ProtoNetSettings(Settings):
 
 class ProtoNet(Method):
     settings_type = ProtoNetSettings
-    recipes: ClassVar[Mapping[str, Mapping[str, Any]]] = {"default": {}}
 
     def __init__(
         self, backbone: nn.Module, features: int, ways: int, settings: ProtoNetSettings

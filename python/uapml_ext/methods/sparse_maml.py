@@ -15,7 +15,6 @@ from uapml_ext.settings import setting
 @dataclass(frozen=True, kw_only=True)
 class SparseMamlSettings(MamlSettings):
     inner_steps: int = setting(10, "Gradient steps on each support set.", least=0, at_test=True)
-    inner_lr: float = setting(0.1, "The inner rate of weights that adapt.", least=0, at_test=True)
     first_order: bool = setting(True, "Treat each inner gradient as a constant.")
     # Only a score's sign counts, so a smaller spread does what a higher outer rate would.
     mask_spread: float = setting(
@@ -38,4 +37,4 @@ class SparseMaml(Maml):
         """inner_lr * (sign(m) + 1) / 2, whose gradient takes the sign's slope to be 1."""
         scores = self.network.flatten(self.scores)
         sign = scores.detach().sign() + (scores - scores.detach())
-        return self.settings.inner_lr * (sign + 1) / 2
+        return self.inner_lr * (sign + 1) / 2

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from uapml_ext.errors import UapmlError
 from uapml_ext.reference.arguments import PADDING
 
 
@@ -24,6 +25,8 @@ def grouped(support: Tensor, labels: Tensor, query: Tensor, most: int, padded: b
         return [Tasks(s, support[s], labels[s], query[s]) for s in slices]
     real, groups = labels != PADDING, []
     counts = real.sum(1)
+    if not counts.all():
+        raise UapmlError("a support set is all padding; give each task at least one example")
     for count in counts.unique().tolist():
         for places in (counts == count).nonzero()[:, 0].split(most):
             x, y = (
