@@ -128,7 +128,7 @@ def _contest(
         images = torch.rand(tasks * _WAYS * (shots + 5), size, size, channels, device=device)
         return Batch.of(images.permute(0, 3, 1, 2), labels[0], labels[1], padded=False)
 
-    # First order differs from second by far more, and a flipped ReLU or winner by about 1%.
+    # Rounding flips a few ReLUs and winners, which moves a gradient by 1%; first order, by 9%.
     return Contest(inputs, contenders, tolerance=0.05)
 
 
