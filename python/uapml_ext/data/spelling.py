@@ -67,5 +67,5 @@ def _absolute(text: str) -> Path:
 def _is_data(text: str) -> bool:
     # `--data ovd --out ovd` must mean the same when it is given again to resume.
     path = _absolute(text)
-    written = any(os.path.exists(path / name) for name in ("run.json", ".lock"))
+    written = any(os.path.exists(path / name) for name in ("run.json", "comparison.json"))
     return os.path.exists(path) and not (text in NAMES and written)
