@@ -354,3 +354,10 @@ def test_a_comparison_of_format_1_needs_no_training_again(tmp_path):
     assert [len(row.seeds) for row in found.rows.values()] == [2, 2]
     assert found.rows["protonet"].accuracy[None].mean == pytest.approx(0.4514, abs=1e-4)
     assert found.relative("protonet", found.devices[0]).training == pytest.approx(1.156, abs=1e-3)
+
+
+def test_a_best_checkpoint_suffices_for_another_test(copy, steps):
+    for path in copy.glob("runs/*/latest.safetensors"):
+        path.unlink()
+    assert compare(copy, "hard: uapml modulation=hard").rows["hard"].seeds == [0, 1]
+    assert not steps

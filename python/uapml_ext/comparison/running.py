@@ -179,9 +179,10 @@ class _Bench:
                 run.check_unused()
                 run.create(config)
             run.config().check_settings(asdict(config.settings) | asdict(config.method_settings))
-            done = max((line.iteration for line in run.history()), default=0)
-            if done >= config.settings.iterations and run.has(self.protocol.checkpoint):
-                return
+            if run.has(self.protocol.checkpoint) and not run.started():
+                done = max((line.iteration for line in run.history()), default=0)
+                if done >= config.settings.iterations:
+                    return  # A copy may have left out the latest checkpoint, the larger one.
             trainer = Trainer(config, self.mixture, Ranks(self.device), weights=not run.started())
             trainer.fit(run, self.progress, self.graph)
 
