@@ -6,7 +6,14 @@
 namespace uapml::cuda {
 
 struct DeviceBlock {
-  __device__ static int rank() { return threadIdx.x; }
+  static constexpr bool kSpans = false;
+
+  // Read anew each time. Otherwise every operation's indices are computed at the start, and spill.
+  __device__ static int rank() {
+    int thread;
+    asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
+    return thread;
+  }
   __device__ static int size() { return blockDim.x; }
   __device__ static void sync() { __syncthreads(); }
   __device__ static void sync_warp() { __syncwarp(); }
@@ -20,10 +27,13 @@ struct DeviceBlock {
 // together. Warps take their ranks from the blocks in turn, so that little work still reaches every
 // block.
 struct DeviceBlocks : DeviceBlock {
+  static constexpr bool kSpans = true;
+
   unsigned* arrivals;  // starts at zero
 
   __device__ static int rank() {
-    return (threadIdx.x / kWarp * gridDim.y + blockIdx.y) * kWarp + threadIdx.x % kWarp;
+    const unsigned thread = DeviceBlock::rank();
+    return (thread / kWarp * gridDim.y + blockIdx.y) * kWarp + thread % kWarp;
   }
   __device__ static int size() { return blockDim.x * gridDim.y; }
   __device__ void sync() const {

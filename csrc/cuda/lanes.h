@@ -32,13 +32,23 @@ UAPML_KERNEL T relu(T x) {
   return x < 0 ? T(0) : x;
 }
 
-// The least b for which 2^b is at least n.
+// The least b for which 2^b is at least n; 32 for zero.
 UAPML_KERNEL int bits_for(int n) {
 #ifdef __CUDACC__
-  return 32 - __clz(most(n, 1) - 1);
+  int highest;
+  asm("bfind.u32 %0, %1;" : "=r"(highest) : "r"(n - 1));
+  return highest + 1;
 #else
-  return n > 1 ? 32 - __builtin_clz(n - 1) : 0;
+  return n == 1 ? 0 : 32 - __builtin_clz(n - 1);
 #endif
+}
+
+// data + count * stride in one instruction, not five, for a stride below 4 GB.
+template <class T>
+UAPML_KERNEL T* advance(T* data, int count, Index stride) {
+  using Byte = std::conditional_t<std::is_const_v<T>, const char, char>;
+  const std::uint64_t bytes = std::uint64_t(unsigned(count)) * unsigned(stride * sizeof(T));
+  return reinterpret_cast<T*>(reinterpret_cast<Byte*>(data) + bytes);
 }
 
 template <class T>

@@ -26,28 +26,29 @@ struct Share {
 };
 
 // Calls done(i, j, sum) for each cell of m x n, on one unit: a thread, or with UnitBits 5 a warp.
-// partial(i, j, first, step) adds a cell's terms first, first + step, ... Where units would stand
-// idle, up to `most_slices` share a cell, and meet in `spare`, which has a number for each thread.
-template <int UnitBits, class Block, class T, class Partial, class Done>
-UAPML_KERNEL void sum_cells(Block block, T* spare, int m, int n, int most_slices, Partial partial,
+// partial(i, j, begin, end) adds some of a cell's k terms. Where units would stand idle, several
+// take a slice each, of about 2^grain terms or more, and meet in `spare`: a number for each thread.
+template <int UnitBits, bool Sliced = true, class Block, class T, class Partial, class Done>
+UAPML_KERNEL void sum_cells(Block block, T* spare, int m, int n, int k, int grain, Partial partial,
                             Done done) {
-  const int bits = bits_for(block.size()) - UnitBits, unit = block.rank() >> UnitBits;
+  const int bits = bits_for(block.size()) - UnitBits, rank = block.rank(), unit = rank >> UnitBits;
   const int idle_bits = bits - bits_for(m) - bits_for(n);
-  const int slice_bits = most(least(least(idle_bits, bits_for(most_slices)), 5), 0);
-  const int slices = 1 << slice_bits, cell_bits = bits - slice_bits, slice = unit >> cell_bits;
-  const Share own(unit & ((1 << cell_bits) - 1), cell_bits, n);
-  const bool working = own.row < m && own.column < n;
+  const int slice_bits = Sliced ? most(least(least(idle_bits, bits_for(k) - grain), 5), 0) : 0;
+  const int cell_bits = bits - slice_bits, slice = Sliced ? unit >> cell_bits : 0;
+  const int length = ((k - 1) >> slice_bits) + 1, begin = slice * length;
+  const Share own(unit - (slice << cell_bits), cell_bits, n);
   own.each(m, n, [&](int i, int j) {
-    const T sum = partial(i, j, slice, slices);
-    if (slices == 1) return done(i, j, sum);
-    spare[block.rank()] = sum;
+    const T sum = partial(i, j, begin, least(begin + length, k));
+    if (slice_bits == 0) return done(i, j, sum);
+    spare[rank] = sum;
   });
-  if (slices > 1) {
+  if (slice_bits > 0) {
     block.sync();
-    if (working && slice == 0) {
+    if (slice == 0 && own.row < m && own.column < n) {
+      const int apart = 1 << (cell_bits + UnitBits);
       T sum = 0;
-      UAPML_UNROLL_BY(4) for (int other = 0; other < slices; ++other) {
-        sum += spare[block.rank() + (other << (cell_bits + UnitBits))];
+      UAPML_UNROLL_BY(2) for (int pair = 0; pair < 1 << (slice_bits - 1); ++pair) {
+        sum += spare[rank + 2 * pair * apart] + spare[rank + (2 * pair + 1) * apart];
       }
       done(own.row, own.column, sum);
     }
@@ -58,17 +59,21 @@ UAPML_KERNEL void sum_cells(Block block, T* spare, int m, int n, int most_slices
 // Adds each of 2^Bits values over a warp, and returns the sum of value `lane >> (5 - Bits)`.
 // Each exchange halves what a lane holds, so 32 sums take 31 exchanges and not 160.
 template <int Bits, class Block, class T>
-UAPML_KERNEL T scatter_sums(Block block, T (&values)[1 << Bits]) {
-  UAPML_UNROLL for (int round = 0; round < kWarpBits; ++round) {
-    const int mask = kWarp >> (round + 1), half = (1 << Bits) >> (round + 1);
+UAPML_KERNEL T scatter_sums(Block block, const T (&values)[1 << Bits], int mask = kWarp / 2) {
+  if constexpr (Bits == 0) {
+    T sum = values[0];
+    UAPML_UNROLL for (; mask > 0; mask /= 2) sum += block.exchange(sum, mask);
+    return sum;
+  } else {
+    constexpr int kHalf = 1 << (Bits - 1);
     const bool upper = block.rank() & mask;
-    if (half == 0) values[0] += block.exchange(values[0], mask);
-    UAPML_UNROLL for (int v = 0; v < half; ++v) {
-      const T kept = upper ? values[v + half] : values[v];
-      values[v] = kept + block.exchange(upper ? values[v] : values[v + half], mask);
+    T halved[kHalf];
+    UAPML_UNROLL for (int v = 0; v < kHalf; ++v) {
+      const T low = values[v], high = values[v + kHalf];
+      halved[v] = (upper ? high : low) + block.exchange(upper ? low : high, mask);
     }
+    return scatter_sums<Bits - 1>(block, halved, mask / 2);
   }
-  return values[0];
 }
 
 }  // namespace uapml::UAPML_TARGET

@@ -1,9 +1,9 @@
 // A thread block, or several, as a team. algorithms/algorithm.h describes its operations.
 //
-// `Block` supplies rank(), size(), which is a power of two, sync(), sync_warp() and
-// exchange(value, mask), which swaps a value with the warp's lane `lane ^ mask`. The tests supply
-// one made of host threads. Every thread of a warp reaches every exchange, and sums are never
-// atomic, so results repeat bit for bit.
+// `Block` supplies kSpans (whether it may be several), rank(), size(), which is a power of two,
+// sync(), sync_warp() and exchange(value, mask), which swaps a value with the warp's lane `lane ^
+// mask`. The tests supply one made of host threads. Every thread of a warp reaches every exchange,
+// and sums are never atomic, so results repeat bit for bit.
 #pragma once
 
 #include "cuda/products.h"
@@ -74,12 +74,12 @@ class Team {
 
   template <class F>
   UAPML_KERNEL void add_rows(int m, int n, T* sums, F f) {
-    const auto partial = [&](int, int j, int first, int step) {
+    const auto partial = [&](int, int j, int begin, int end) {
       T sum = 0;
-      UAPML_UNROLL_BY(4) for (int i = first; i < m; i += step) sum += f(i, Lane<T>{j});
+      UAPML_UNROLL_BY(2) for (int i = begin; i < end; ++i) sum += f(i, Lane<T>{j});
       return sum;
     };
-    sum_cells<0>(block_, spare_, 1, n, m, partial, [&](int, int j, T sum) { sums[j] += sum; });
+    sum_cells<0>(block_, spare_, 1, n, m, 1, partial, [&](int, int j, T sum) { sums[j] += sum; });
   }
 
   template <class F, class Done>
@@ -97,13 +97,13 @@ class Team {
 
   UAPML_KERNEL void product(int m, int n, int k, Matrix<T> out, Operand<T> a, Matrix<const T> b,
                             Operand<T> start) {
-    multiply(block_, spare_, m, n, k, {out, start}, a, [b](int l, int j) { return b[l][j]; });
+    multiply(block_, spare_, m, n, k, {out, start}, a, b, [](T value, int) { return value; });
   }
 
   UAPML_KERNEL void product(int m, int n, int k, Matrix<T> out, Operand<T> a, Rectified<T> b,
                             Operand<T> start) {
-    multiply(block_, spare_, m, n, k, {out, start}, a,
-             [b](int l, int j) { return relu(b.m[l][j] + b.shift[l]); });
+    multiply(block_, spare_, m, n, k, {out, start}, a, b.m,
+             [b](T value, int l) { return relu(value + b.shift[l]); });
   }
 
   UAPML_KERNEL void transpose(int m, int n, Matrix<T> to, Matrix<const T> from) {

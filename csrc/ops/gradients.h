@@ -36,7 +36,9 @@ class Gradients {
   template <class Problem>
   void run(Problem& problem) {
     const int rows = most(sums.tasks, sums.outers[0].count);
-    if (call_.context.device >= 0 && rows > 2 * kPieceRows) {
+    // Pieces multiply the strides of the outer products, which have to stay below 4 GB.
+    const bool narrow = most(sums.outer_rows, sums.outer_columns) < 1 << 20;
+    if (call_.context.device >= 0 && rows > 2 * kPieceRows && narrow) {
       sums.pieces = least(rows / kPieceRows, 2 * kPieceRows);
     }
     SumTasks<T> of_pieces{sums.pieces};

@@ -35,6 +35,8 @@ struct BlockState {
 };
 
 struct HostBlock {
+  static constexpr bool kSpans = true;
+
   BlockState* state;
   int thread;
 
