@@ -31,6 +31,7 @@ class Case:
     name: str
     build: Callable[[torch.device], Contest]
     quick: bool = False  # part of --quick
+    capturable: bool = True  # every contender can be recorded as a CUDA graph
 
 
 @dataclass(frozen=True)
@@ -56,32 +57,65 @@ class Result:
         return sorted(self.timings.keys() - {OURS}, key=self.speedup)
 
 
-def measure(case: Case, device: torch.device, seconds: float, compiled: bool) -> Result:
+def measure(
+    case: Case, device: torch.device, seconds: float, compiled: bool, graphs: bool = False
+) -> list[Result]:
+    """The case's result, and with `graphs` a second one, with each contender as a CUDA graph."""
     torch.compiler.reset()
     torch.manual_seed(0)
     contest = case.build(device)
     contenders = {k: f for k, f in contest.contenders.items() if compiled or "compiled" not in k}
     inputs = contest.inputs()
     _check_agreement(case, contenders, inputs, contest.tolerance)
+    peaks = {name: _peak_bytes(contender, inputs, device) for name, contender in contenders.items()}
 
+    def result(name: str, timed: dict[str, Contender], fresh: Callable[[], Any]) -> Result:
+        timings = {}
+        for key, samples in _milliseconds(timed, fresh, device, seconds).items():
+            low, median, high = statistics.quantiles(samples, n=4)
+            timings[key] = Timing(median, (low, high), peaks[key])
+        gflops = contest.flops and contest.flops / timings[OURS].median_ms / 1e6
+        return Result(case.group, name, timings, gflops)
+
+    results = [result(case.name, contenders, contest.inputs)]
+    if graphs and case.capturable:
+        replayed = {name: _recorded(contender, inputs) for name, contender in contenders.items()}
+        results.append(result(f"{case.name}, as graphs", replayed, lambda: inputs))
+    return results
+
+
+def _recorded(contender: Contender, inputs: Any) -> Contender:
+    """Replays the contender's work on these inputs, whatever it is given."""
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        contender(inputs)
+    with torch.cuda.graph(graph, stream=stream):
+        outputs = [x.detach() for x in contender(inputs)]
+
+    def replay(_: Any) -> Sequence[Tensor]:
+        graph.replay()
+        return outputs
+
+    return replay
+
+
+def _milliseconds(
+    contenders: dict[str, Contender], fresh: Callable[[], Any], device: torch.device, seconds: float
+) -> dict[str, list[float]]:
+    inputs = fresh()
     # A round gives each contender fresh inputs, one call to warm up, and about 10 ms of calls.
     once = {k: min(_seconds(f, inputs, 1, device) for _ in range(2)) for k, f in contenders.items()}
     calls = {name: max(1, round(0.01 / took)) for name, took in once.items()}
     samples: dict[str, list[float]] = {name: [] for name in contenders}
     deadline = time.perf_counter() + seconds
     while len(samples[OURS]) < 5 or time.perf_counter() < deadline:
-        inputs = contest.inputs()
+        inputs = fresh()
         for name, contender in contenders.items():
             if once[name] < 0.1:
                 contender(inputs)
             samples[name].append(1e3 * _seconds(contender, inputs, calls[name], device))
-
-    timings = {}
-    for name, contender in contenders.items():
-        low, median, high = statistics.quantiles(samples[name], n=4)
-        timings[name] = Timing(median, (low, high), _peak_bytes(contender, inputs, device))
-    gflops = contest.flops and contest.flops / timings[OURS].median_ms / 1e6
-    return Result(case.group, case.name, timings, gflops)
+    return samples
 
 
 def matmul_gflops(device: torch.device) -> float:

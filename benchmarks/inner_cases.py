@@ -152,6 +152,8 @@ _OTHER = [
     Shape(tasks=1, features=1600),
     Shape(tasks=32, features=128),
     Shape(tasks=256, shots=1, merge="gate"),
+    Shape(tasks=1024),
+    Shape(tasks=1024, features=256, merge="gate"),
     Shape(tasks=256, features=256, grad=False),
     Shape(tasks=64, shots=1, features=1600, merge="gate", grad=False),
     Shape(tasks=16, ways=20, queries=100, features=128),

@@ -16,6 +16,7 @@ from rich.table import Table
 
 import conv_cases
 import inner_cases
+import maml_cases
 import prompt_cases
 import run_cases
 import search_cases
@@ -23,7 +24,7 @@ from harness import OURS, Result, matmul_gflops, measure
 from uapml_ext.ops import backend_info
 
 CASES = [*inner_cases.CASES, *prompt_cases.CASES, *search_cases.CASES, *conv_cases.CASES]
-CASES += run_cases.CASES
+CASES += [*run_cases.CASES, *maml_cases.CASES]
 PEERS = ("higher", "torchopt", "faiss", "prenormalised")
 
 
@@ -51,7 +52,7 @@ def main(
     }
     results = []
     for case in track(cases, "Timing", console=Console(stderr=True), auto_refresh=False):
-        results.append(measure(case, where, seconds, compiled))
+        results += measure(case, where, seconds, compiled, graphs=where.type == "cuda")
         if json_path:
             report = {"machine": machine, "results": [asdict(result) for result in results]}
             json_path.write_text(json.dumps(report, indent=1) + "\n")

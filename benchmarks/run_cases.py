@@ -182,6 +182,7 @@ CASES = [
             "Training step",
             "{} px x {}, {} tasks, {} queries".format(*sizes),
             partial(_on_images, *sizes),
+            capturable=False,
             quick=sizes is _IMAGES[0],
         )
         for sizes in _IMAGES
@@ -191,6 +192,7 @@ CASES = [
             "Training step on cached features",
             "{} tasks, {}-way {}-shot, {} queries, width {}".format(*sizes),
             partial(_on_features, *sizes),
+            capturable=False,
             quick=sizes is _FEATURES[0],
         )
         for sizes in _FEATURES

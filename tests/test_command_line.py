@@ -102,7 +102,8 @@ def test_help_does_not_load_torch():
 
 
 def test_the_docs_name_every_setting():
-    flags, methods = (DOCS / "cli.md").read_text(), (DOCS / "methods.md").read_text()
+    flags = (DOCS / "cli.md").read_text()
+    methods = (DOCS / "methods.md").read_text() + (DOCS / "baselines.md").read_text()
     for name in TrainSettings.specs() | EvalSettings.specs():
         assert f"`--{name.replace('_', '-')}" in flags
     for method in METHODS.values():

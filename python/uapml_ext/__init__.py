@@ -6,7 +6,10 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from uapml_ext import backbones as backbones
     from uapml_ext import data as data
+    from uapml_ext import ops as ops
     from uapml_ext import reference as reference
+    from uapml_ext.classifier import FewShotClassifier as FewShotClassifier
+    from uapml_ext.comparison import compare as compare
     from uapml_ext.demo import run_demo as run_demo
     from uapml_ext.environment import info as info
     from uapml_ext.errors import UapmlError as UapmlError
@@ -18,6 +21,7 @@ if TYPE_CHECKING:
     from uapml_ext.ops import modulated_update as modulated_update
     from uapml_ext.ops import sample_prompt as sample_prompt
     from uapml_ext.ops import task_search as task_search
+    from uapml_ext.plots import plot_run as plot_run
     from uapml_ext.training.evaluation import evaluate as evaluate
     from uapml_ext.training.run import Run as Run
     from uapml_ext.training.similar import similar_tasks as similar_tasks
@@ -26,15 +30,18 @@ if TYPE_CHECKING:
 # Each name is imported on first use, so that `uapml --help` does not load torch.
 _EXPORTS = {
     "Adapted": "ops",
+    "FewShotClassifier": "classifier",
     "HeadSettings": "head",
     "PromptedHead": "head",
     "Run": "training.run",
     "UapmlError": "errors",
+    "compare": "comparison",
     "cosine_search": "ops",
     "evaluate": "training.evaluation",
     "info": "environment",
     "inner_step": "ops",
     "modulated_update": "ops",
+    "plot_run": "plots",
     "run_demo": "demo",
     "sample_prompt": "ops",
     "similar_tasks": "training.similar",
@@ -46,13 +53,17 @@ _SUBMODULES = ("backbones", "data", "ops", "reference")
 __all__ = [*_EXPORTS, *_SUBMODULES]
 
 
-def __getattr__(name: str) -> Any:
+def _export(name: str) -> Any:
     if name in _SUBMODULES:
         return import_module(f"{__name__}.{name}")
     if name not in _EXPORTS:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     value = globals()[name] = getattr(import_module(f"{__name__}.{_EXPORTS[name]}"), name)
     return value
+
+
+if not TYPE_CHECKING:  # A type checker would otherwise accept any misspelt name.
+    __getattr__ = _export
 
 
 def __dir__() -> list[str]:

@@ -4,6 +4,7 @@ import re
 import sys
 from typing import NoReturn
 
+from uapml_ext.cli import classify, experiments  # noqa: F401  (they add their commands)
 from uapml_ext.cli.commands import app
 from uapml_ext.errors import UapmlError
 
