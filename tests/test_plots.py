@@ -76,12 +76,12 @@ def test_only_what_a_run_has_is_drawn(tmp_path, drawn, given, names):
 
 
 def test_the_threshold_is_that_of_hard_modulation():
+    torch.manual_seed(0)
     head = PromptedHead(8, 2, prompt_size=6, modulation="hard").eval()
-    head.mu.data = torch.linspace(-1, 2, 6)
+    # Small enough that the softmax does not saturate, which would round the steps away.
+    head.mu.data = torch.tensor([0.3, -0.1, 0.0, -0.4, 0.2, 0.5])
     with torch.no_grad():
-        prompt = head(
-            torch.randn(2, 8, generator=torch.Generator().manual_seed(0)), torch.arange(2)
-        ).prompt
+        prompt = head(0.3 * torch.randn(2, 8), torch.arange(2)).prompt
     axes = plots.posterior(head).axes[1]
     below = [bar.get_height() < axes.lines[0].get_ydata()[0] for bar in axes.patches]
     assert below == (prompt != head.mu).tolist()
