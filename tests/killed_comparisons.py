@@ -8,7 +8,6 @@ import signal
 import sys
 from itertools import count
 
-import torch._dynamo  # noqa: F401  (or torch.optim would import it in each fork)
 from small_data import QUICK
 
 from uapml_ext import compare

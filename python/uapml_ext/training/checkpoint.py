@@ -4,10 +4,10 @@ from collections.abc import Mapping
 
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
 
 from uapml_ext.backbones import Frozen
 from uapml_ext.methods import Method
+from uapml_ext.training.adam import Adam
 
 
 def frozen_state(model: Method) -> dict[str, Tensor]:
@@ -17,7 +17,7 @@ def frozen_state(model: Method) -> dict[str, Tensor]:
     return model.backbone.state_dict(prefix="model.backbone.")
 
 
-def state_of(model: Method, optimizer: Optimizer | None = None) -> dict[str, Tensor]:
+def state_of(model: Method, optimizer: Adam | None = None) -> dict[str, Tensor]:
     """All that training changes."""
     frozen = frozen_state(model)
     state = model.state_dict(prefix="model.")
@@ -30,7 +30,7 @@ def state_of(model: Method, optimizer: Optimizer | None = None) -> dict[str, Ten
 
 
 def load_state(
-    tensors: Mapping[str, Tensor], model: Method, optimizer: Optimizer | None = None
+    tensors: Mapping[str, Tensor], model: Method, optimizer: Adam | None = None
 ) -> None:
     model.load_state_dict(_under("model.", tensors))
     if optimizer is None:

@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Any, Self
 
 import torch
-from torch.optim import Optimizer
 
 from uapml_ext.atomic import write_atomically
 from uapml_ext.data.image_set import SPLITS
 from uapml_ext.errors import UapmlError
 from uapml_ext.methods import METHODS, Method
 from uapml_ext.training import files
+from uapml_ext.training.adam import Adam
 from uapml_ext.training.checkpoint import frozen_state, load_state, state_of
 from uapml_ext.training.config import RunConfig
 from uapml_ext.training.runtime import pick_device, seeded
@@ -147,7 +147,7 @@ class Run:
     def has(self, checkpoint: str) -> bool:
         return self._path(checkpoint).is_file()
 
-    def save(self, model: Method, optimizer: Optimizer, history: Sequence[Metrics]) -> None:
+    def save(self, model: Method, optimizer: Adam, history: Sequence[Metrics]) -> None:
         notes = {"history": [asdict(line) for line in history]}
         # Writing a frozen backbone would take longer than the stretch, so it is written once.
         if len(history) == 1 and (frozen := frozen_state(model)):
@@ -158,7 +158,7 @@ class Run:
         files.write_tensors(self._path("latest"), state_of(model, optimizer), notes)
         self._write_metrics(history)
 
-    def restore(self, model: Method, optimizer: Optimizer) -> list[Metrics]:
+    def restore(self, model: Method, optimizer: Adam) -> list[Metrics]:
         """Load the latest checkpoint, if there is one, and return the history up to it."""
         if not self.started():
             # A crash can leave only the first best checkpoint without a latest one.
@@ -173,7 +173,7 @@ class Run:
         return history
 
     def load(
-        self, checkpoint: str, model: Method, optimizer: Optimizer | None = None
+        self, checkpoint: str, model: Method, optimizer: Adam | None = None
     ) -> list[Metrics]:
         """Give the model, and any optimizer, a checkpoint's state. Returns the history up to it."""
         tensors, notes = files.read_tensors(self._path(checkpoint))

@@ -5,11 +5,11 @@ from contextlib import nullcontext
 
 import torch
 from torch import Tensor
-from torch.optim import Adam
 
 from uapml_ext.data.feed import Feed
 from uapml_ext.errors import UapmlError
 from uapml_ext.methods import Method
+from uapml_ext.training.adam import Adam
 from uapml_ext.training.options import TrainSettings
 from uapml_ext.training.ranks import Ranks
 from uapml_ext.training.replay import Replay, can_replay
@@ -39,7 +39,7 @@ def outer_optimizer(model: Method, settings: TrainSettings, device: torch.device
         {"params": parameters, "share": share, "lr": torch.tensor(settings.lr, device=device)}
         for share, parameters in shares.items()
     ]
-    return Adam(groups, fused=True)
+    return Adam(groups)
 
 
 class Step:
@@ -101,9 +101,6 @@ class Step:
 
     def _whole(self) -> Tensor:
         figures = self._gradients()
-        # Fused Adam is the same either way, but refuses a capture without this, and warns with it.
-        for group in self._optimizer.param_groups:
-            group["capturable"] = torch.cuda.is_current_stream_capturing()
         self._optimizer.step()
         return figures
 
