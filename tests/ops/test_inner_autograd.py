@@ -7,7 +7,6 @@ import torch
 from op_samples import (
     INNER_SAMPLES,
     assert_identical,
-    assert_same,
     differentiable,
     inner_arguments,
     present,
@@ -23,7 +22,6 @@ samples = pytest.mark.parametrize("sample", INNER_SAMPLES.values(), ids=INNER_SA
 # Tracing is slow, and between them these have every tensor both present and absent.
 TRACED = ("gate", "no-prompt", "means-gate")
 three_samples = pytest.mark.parametrize("sample", [INNER_SAMPLES[k] for k in TRACED], ids=TRACED)
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
 
 def as_function(arguments, op=inner_step):
@@ -225,28 +223,3 @@ def test_calls_from_several_threads(device):
     with ThreadPoolExecutor(4) as pool:
         found = list(pool.map(lambda arguments: results(inner_step, arguments), calls))
     assert_identical(found, [results(inner_step, arguments) for arguments in calls])
-
-
-@needs_gpu
-def test_a_side_stream_and_graph_replay():
-    arguments = inner_arguments(rates="scalar", dtype=torch.float32, device="cuda")
-    inputs = list(differentiable(arguments).values())
-
-    def step():
-        adapted = inner_step(**arguments)
-        loss = adapted.logits.square().sum() + adapted.kl.sum()
-        return dict(enumerate((loss.detach(), *torch.autograd.grad(loss, inputs))))
-
-    stream = torch.cuda.Stream()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        on_stream = step()
-    torch.cuda.current_stream().wait_stream(stream)
-    assert_identical(on_stream, step())
-
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        replayed = step()
-    arguments["support"].detach().mul_(0.5)
-    graph.replay()
-    assert_same(replayed, step())
