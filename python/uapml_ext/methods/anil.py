@@ -9,9 +9,13 @@ from torch import Tensor, nn
 
 from uapml_ext.data import Batch
 from uapml_ext.methods.base import Method, Outcome
-from uapml_ext.methods.descent import check_ways, inner_rate, query_loss
+from uapml_ext.methods.descent import check_ways, query_loss
 from uapml_ext.ops import inner_step
 from uapml_ext.settings import Settings, setting
+
+# A step's effect on the logits grows with the features' width. This is 0.1 at 64 features; at 256,
+# that rate already overshoots, and the backbone hardly learns.
+_RATE_TIMES_WIDTH = 6.4
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,7 +35,9 @@ class Anil(Method):
     ) -> None:
         super().__init__(backbone, features, ways, settings)
         self.settings, self.head = settings, nn.Linear(features, ways)
-        self.inner_lr = inner_rate(settings.inner_lr, features)
+        self.inner_lr = (
+            _RATE_TIMES_WIDTH / features if settings.inner_lr is None else settings.inner_lr
+        )
 
     def forward(self, batch: Batch) -> Outcome:
         support, labels, query, query_labels = self.embed_batch(batch)

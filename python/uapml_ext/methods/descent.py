@@ -8,14 +8,6 @@ from torch.nn.functional import cross_entropy
 
 from uapml_ext.errors import UapmlError
 
-# A step's effect on the logits grows with the features' width. This is 0.1 at 64 features; at 256,
-# that rate already overshoots, and ANIL hardly learns.
-_RATE_TIMES_WIDTH = 6.4
-
-
-def inner_rate(given: float | None, features: int) -> float:
-    return _RATE_TIMES_WIDTH / features if given is None else given
-
 
 def support_gradient(
     logits_at: Callable[[Tensor], Tensor],

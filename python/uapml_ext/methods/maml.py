@@ -13,11 +13,14 @@ from torch import Tensor, nn
 
 from uapml_ext.data import Batch
 from uapml_ext.methods.base import Method, Outcome
-from uapml_ext.methods.descent import check_ways, inner_rate, query_loss, support_gradient
+from uapml_ext.methods.descent import check_ways, query_loss, support_gradient
 from uapml_ext.methods.task_groups import Tasks, grouped, settled
 from uapml_ext.methods.task_network import TaskNetwork
 from uapml_ext.reference.arguments import without_autocast
 from uapml_ext.settings import Settings, setting
+
+# A step's effect on the logits grows with the features' width. This is the paper's 0.01 at 84 px.
+_RATE_TIMES_WIDTH = 16.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,7 +28,7 @@ class MamlSettings(Settings):
     inner_steps: int = setting(5, "Gradient steps on each support set.", least=0, at_test=True)
     extra_test_steps: int = setting(0, "Further steps at test.", least=0, at_test=True)
     inner_lr: float | None = setting(
-        None, "The inner rate; unset is 6.4 / width.", least=0, at_test=True
+        None, "The inner rate; unset is 16 / width.", least=0, at_test=True
     )
     first_order: bool = setting(False, "Treat each inner gradient as a constant.")
     batch_norm: Literal["support", "query"] = setting(
@@ -49,7 +52,9 @@ class Maml(Method):
     ) -> None:
         super().__init__(backbone, features, ways, settings)
         self.settings, self.ways, self.head = settings, ways, nn.Linear(features, ways)
-        self.inner_lr = inner_rate(settings.inner_lr, features)
+        self.inner_lr = (
+            _RATE_TIMES_WIDTH / features if settings.inner_lr is None else settings.inner_lr
+        )
         self.network = TaskNetwork(backbone, self.head)
         self.batch_norm = "running" if self.network.frozen else settings.batch_norm
 

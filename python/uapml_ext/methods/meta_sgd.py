@@ -16,7 +16,7 @@ from uapml_ext.settings import setting
 class MetaSgdSettings(MamlSettings):
     inner_steps: int = setting(1, "Gradient steps on each support set.", least=0, at_test=True)
     inner_lr: float | None = setting(
-        None, "Where the learned inner rates start; unset is 6.4 / width.", least=0
+        None, "Where the learned inner rates start; unset is 16 / width.", least=0
     )
 
 
