@@ -1,0 +1,318 @@
+"""`FewShotClassifier`, which follows scikit-learn's conventions without needing it."""
+
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from inspect import signature
+from numbers import Integral, Real
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from uapml_ext.classifier import contact_sheet, inputs, storage
+from uapml_ext.classifier.calibration import softmax
+from uapml_ext.classifier.embedding import Embedded, embed_all, embed_batches
+from uapml_ext.classifier.encoder import Encoder, Features
+from uapml_ext.classifier.model import Model
+from uapml_ext.classifier.report import Report, cross_validated
+from uapml_ext.data.image_set import Indices
+from uapml_ext.errors import UapmlError
+from uapml_ext.settings import check_known
+from uapml_ext.training.runtime import pick_device
+
+_ROWS_AT_ONCE = 256
+_MOST_SAMPLES = 1000
+
+
+class NotFittedError(UapmlError, AttributeError):
+    """Like scikit-learn's, it is both a ValueError and an AttributeError."""
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """What `classify` says of one image. An unreadable one has only `path` and `error`."""
+
+    path: str | None
+    label: Any = None  # None is "none of these"
+    probability: float | None = None  # of the likeliest class
+    familiarity: float | None = None
+    probabilities: dict[Any, float] = field(default_factory=dict)
+    spread: float | None = None  # the deviation of `probability` over posterior samples
+    error: str | None = None
+
+
+class _Training(NamedTuple):
+    """What `fit` saw. It is never saved."""
+
+    features: Features
+    labels: Indices
+    photos: inputs.Photos | None
+
+
+class FewShotClassifier:
+    """A classifier made from a few examples of each class, with no meta-training needed.
+
+    X may be paths, PIL images, arrays of bytes [height, width, channels], or one row of features
+    for each example.
+
+    Args:
+        backbone: A pretrained timm model; None is "vit_small_patch14_dinov2.lvd142m".
+        run: A folder that `train` wrote, whose model is used in place of a pretrained backbone.
+        image_size: The side of the images; None is the backbone's own, at most 224.
+        none_below: The familiarity under which the answer is None, for "none of these". It is about
+            the share of known classes' images that are refused too.
+        device: Where the network runs: a torch device, or "auto" for a CUDA GPU if there is one.
+        progress: Whether to show progress on standard error.
+    """
+
+    def __init__(
+        self,
+        backbone: str | None = None,
+        *,
+        run: str | os.PathLike[str] | None = None,
+        image_size: int | None = None,
+        none_below: float = 0.0,
+        device: str = "auto",
+        progress: bool = True,
+    ) -> None:
+        self.backbone, self.run, self.image_size = backbone, run, image_size
+        self.none_below, self.device, self.progress = none_below, device, progress
+
+    def fit(self, X: Any, y: Any = None) -> Self:
+        """Learn from examples and their labels, or from a folder or zip of class folders alone."""
+        self._threshold()
+        features, photos, encoder = inputs.as_features(X), None, None
+        if features is None:
+            photos, y = inputs.labelled(X, y)
+            classes, labels = inputs.as_labels(y, len(photos.names))
+            encoder = self._new_encoder()
+            images = photos.read(range(len(labels)), encoder.image_size)
+            features = embed_all(encoder, images, len(labels), self.progress)
+        else:
+            classes, labels = inputs.as_labels(y, len(features))
+            features = features.copy()
+            if self.run is not None or self.backbone is not None:
+                encoder = self._new_encoder()
+        model = Model.fit(features, labels, classes, encoder)
+        self._adopt(model, _Training(features, labels, photos))
+        return self
+
+    def predict(self, X: Any) -> NDArray[Any]:
+        """Each example's label. With `none_below`, they are objects, and some may be None."""
+        model, threshold = self._fitted(), self._threshold()
+        parts = [model.classes[:0].astype(object) if threshold else model.classes[:0]]
+        for features in self._groups(X):
+            labels = model.classes[model.logits(features).argmax(1)]
+            if threshold:
+                labels = labels.astype(object)
+                labels[model.familiarity(features) < threshold] = None
+            parts.append(labels)
+        return np.concatenate(parts)
+
+    def predict_proba(self, X: Any) -> NDArray[np.float64]:
+        """Calibrated probabilities [n, classes], given that each example is of a known class."""
+        model = self._fitted()
+        parts = [softmax(model.logits(features)) for features in self._groups(X)]
+        return np.concatenate([np.empty((0, len(model.classes))), *parts])
+
+    def familiarity(self, X: Any) -> NDArray[np.float64]:
+        """For each example, the estimated share of known classes' images that look stranger."""
+        return np.concatenate([np.empty(0), *map(self._fitted().familiarity, self._groups(X))])
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """The accuracy of `predict`."""
+        predicted = self.predict(X)
+        right = predicted == inputs.label_column(y, len(predicted))
+        return float(np.average(right, weights=sample_weight))
+
+    def classify(self, X: Any, *, samples: int = 0) -> Iterator[Prediction]:
+        """All that is known of each example, in order, as it is ready and in flat memory.
+
+        X may be an iterator, and a folder stands for the images in it. An unreadable file does not
+        stop the others. With `samples`, a model fitted from a run with a Bayesian prompt also gives
+        the spread over that many prompts.
+        """
+        model, threshold = self._fitted(), self._threshold()
+        if not isinstance(samples, Integral) or samples == 1 or not 0 <= samples <= _MOST_SAMPLES:
+            raise UapmlError(f"samples is {samples!r}; expected 0, or 2 to {_MOST_SAMPLES}")
+        if samples and not model.has_posterior:
+            raise UapmlError(
+                "this model has no posterior to sample; fit it from a run of uapml with a prompt"
+            )
+        return self._predictions(self._batches(X), threshold, samples)
+
+    def embed(self, X: Any) -> Features:
+        """The network's features of images, so that several fits can share that cost."""
+        encoder = self._model.encoder if hasattr(self, "_model") else None
+        encoder = encoder or self._new_encoder()
+        images = (image for _, image in inputs.named_images(X, encoder.image_size))
+        return embed_all(encoder, images, inputs.count_images(X), self.progress)
+
+    def cross_validate(self) -> Report | None:
+        """Accuracy, confused pairs and doubtful images; None if every class has one example."""
+        model, (features, labels, photos) = self._fitted(), self._seen()
+
+        def probabilities(held: NDArray[np.bool_]) -> NDArray[np.float64]:
+            refitted = Model.fit(features[~held], labels[~held], model.classes, model.encoder)
+            return softmax(refitted.logits(features[held]))
+
+        name = photos.names.__getitem__ if photos else "row {}".format
+        return cross_validated(probabilities, labels, model.classes.tolist(), name)
+
+    def save_contact_sheet(self, path: storage.Place, report: Report | None = None) -> None:
+        """Show the doubtful images of `cross_validate` in a .png or .html file."""
+        path, photos = contact_sheet.check_destination(path), self._seen().photos
+        report = report or self.cross_validate()
+        if photos is None or report is None:
+            raise UapmlError("a contact sheet needs a fit on images, with two of some class")
+        contact_sheet.write(path, report.doubtful, photos)
+
+    def save(self, folder: storage.Place) -> None:
+        """Write a model that needs no photo, run or download, in place of an earlier one if any."""
+        model = self._fitted()
+        settings = {
+            "backbone": self.backbone,
+            "run": self.run and os.fspath(self.run),
+            "image_size": self.image_size and int(self.image_size),
+            "none_below": self._threshold(),
+        }
+        parts, notes = model.saved()
+        storage.write(folder, parts, {**notes, "settings": settings})
+
+    @classmethod
+    def load(
+        cls,
+        folder: storage.Place,
+        *,
+        none_below: float | None = None,
+        device: str = "auto",
+        progress: bool = True,
+    ) -> Self:
+        """A saved model. `none_below` takes the place of the saved one."""
+        where = pick_device(device)
+        with storage.reading(folder) as (parts, notes):
+            classifier = cls(**notes["settings"], device=device, progress=progress)
+            classifier._adopt(Model.restored(parts, notes, where), None)
+        if none_below is not None:
+            classifier.none_below = none_below
+        return classifier
+
+    def get_params(self, deep: bool = True) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in signature(type(self)).parameters}
+
+    def set_params(self, **params: Any) -> Self:
+        check_known("parameter", params, self.get_params())
+        vars(self).update(params)
+        return self
+
+    def __repr__(self) -> str:
+        defaults = signature(type(self)).parameters
+        given = (f"{k}={v!r}" for k, v in self.get_params().items() if v != defaults[k].default)
+        return f"{type(self).__name__}({', '.join(given)})"
+
+    def __sklearn_tags__(self) -> Any:
+        from sklearn.utils import ClassifierTags, InputTags, Tags, TargetTags
+
+        return Tags(
+            estimator_type="classifier",
+            target_tags=TargetTags(required=True),
+            classifier_tags=ClassifierTags(),
+            input_tags=InputTags(string=True),
+        )
+
+    def _adopt(self, model: Model, training: _Training | None) -> None:
+        self._model, self._training = model, training
+        self.classes_, self.n_features_in_ = model.classes, model.width
+
+    def _fitted(self) -> Model:
+        if not hasattr(self, "_model"):
+            raise NotFittedError("this classifier is not fitted yet; call fit, or load a model")
+        return self._model
+
+    def _seen(self) -> _Training:
+        self._fitted()
+        if self._training is None:
+            raise UapmlError("a saved model does not keep its examples; call this after fit")
+        return self._training
+
+    def _threshold(self) -> float:
+        if not isinstance(self.none_below, Real) or not 0 <= self.none_below < 1:
+            raise UapmlError(f"none_below is {self.none_below!r}; expected 0 or more, and under 1")
+        return float(self.none_below)
+
+    def _new_encoder(self) -> Encoder:
+        device = pick_device(self.device)
+        if self.run is None:
+            # Kept, since loading takes longer than embedding a few images.
+            key = (self.backbone, self.image_size, device)
+            if key not in getattr(self, "_loaded", ()):
+                self._loaded = {key: Encoder.pretrained(*key)}
+            return self._loaded[key]
+        if self.backbone is not None:
+            raise UapmlError("a run brings its own backbone; give a backbone or a run, not both")
+        encoder = Encoder.of_run(self.run, device)
+        if self.image_size not in (None, encoder.image_size):
+            raise UapmlError(
+                f"image_size is {self.image_size} but the run was trained at {encoder.image_size}; "
+                "leave it out"
+            )
+        return encoder
+
+    def _batches(self, X: Any) -> Iterator[Embedded]:
+        """X's features, a bounded number at a time. What can be refused at once, is."""
+        model, features = self._fitted(), inputs.as_features(X)
+        if features is not None:
+            if features.shape[1] != model.width:
+                raise UapmlError(
+                    f"X has {features.shape[1]} features, but {type(self).__name__} is expecting "
+                    f"{model.width} features as input; embed it as the examples were"
+                )
+            parts = np.split(features, range(_ROWS_AT_ONCE, len(features), _ROWS_AT_ONCE))
+            return (Embedded([None] * len(part), {}, part) for part in parts if len(part))
+        if model.encoder is None:
+            raise UapmlError(
+                "this classifier was fitted on rows of features, so X must be 2-D; to give it "
+                "images, name the backbone that made the features, and fit again"
+            )
+        images = inputs.named_images(X, model.encoder.image_size)
+        total = inputs.count_images(X) if self.progress else None
+        # A run's head adapts anew for each batch, which a large one makes up for.
+        least = _ROWS_AT_ONCE if model.encoder.config else 1
+        return embed_batches(model.encoder, images, total, self.progress, least)
+
+    def _groups(self, X: Any) -> Iterator[Features]:
+        for _, errors, features in self._batches(X):
+            for error in errors.values():
+                raise UapmlError(
+                    f"cannot read {error}; remove it, or call classify to pass over it"
+                )
+            yield features
+
+    def _predictions(
+        self, batches: Iterable[Embedded], threshold: float, samples: int
+    ) -> Iterator[Prediction]:
+        model = self._model
+        classes = model.classes.tolist()
+
+        def judged(features: Features) -> Iterator[dict[str, Any]]:
+            rows, familiar = softmax(model.logits(features)), model.familiarity(features).tolist()
+            best = rows.argmax(1)
+            spread = (
+                model.spread(features, best, samples).tolist() if samples else [None] * len(rows)
+            )
+            for number, row in enumerate(map(np.ndarray.tolist, rows)):
+                yield {
+                    "label": None if familiar[number] < threshold else classes[best[number]],
+                    "probability": row[best[number]],
+                    "familiarity": familiar[number],
+                    "probabilities": dict(zip(classes, row, strict=True)),
+                    "spread": spread[number],
+                }
+
+        for paths, errors, features in batches:
+            results = judged(features)
+            for place, path in enumerate(paths):
+                yield Prediction(
+                    path, **{"error": errors[place]} if place in errors else next(results)
+                )

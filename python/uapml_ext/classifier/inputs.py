@@ -1,0 +1,209 @@
+"""What `fit` and `predict` are given, as features or as images to read."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from functools import partial
+from itertools import tee
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+from torch import Tensor
+
+from uapml_ext.classifier.encoder import Features
+from uapml_ext.data import load_set
+from uapml_ext.data.folders import ImageFiles, image_files
+from uapml_ext.data.image_set import Indices, Pixels
+from uapml_ext.data.images import ImageSource, Opener, read_images
+from uapml_ext.data.layout import Layout, read_layout
+from uapml_ext.errors import UapmlError
+
+Read = Iterator[Pixels | UapmlError]
+
+# A fit holds a logit for each example and class.
+_MOST_CLASSES = 10_000
+_ONE_IMAGE = (str, os.PathLike, Image.Image)
+_KINDS = "paths, PIL images, arrays of bytes [height, width, channels], or rows of features"
+
+
+class Photos(NamedTuple):
+    """Labelled images that can be read more than once."""
+
+    names: Sequence[str]
+    read: Callable[[Sequence[int], int], Read]  # these images, at this size
+
+
+def as_features(X: Any) -> Features | None:
+    """X as [examples, width] if it is a table of numbers, and None if it may be images."""
+    if isinstance(X, Tensor) and X.dim() <= 2:
+        X = X.detach().float().cpu().numpy()
+    if hasattr(X, "toarray"):
+        raise UapmlError("X is a sparse matrix; pass X.toarray()")
+    if isinstance(X, list | tuple) and X and not isinstance(X[0], _ONE_IMAGE):
+        dimensions = np.ndim(X[0]) + 1
+    else:
+        dimensions = getattr(X, "ndim", 0)
+    if dimensions != 2:
+        return None
+    try:
+        features = np.asarray(X)
+        if features.dtype.kind == "c":
+            raise TypeError("they are complex")
+        with np.errstate(over="ignore"):
+            features = np.ascontiguousarray(features, np.float32)
+    except (TypeError, ValueError) as error:
+        raise UapmlError(
+            f"X has rows that are not features ({error}); give each row the same count of "
+            "numbers, or pass a flat list of images"
+        ) from error
+    if not features.shape[1]:
+        raise UapmlError("X has rows with no features; give each at least one")
+    if not np.isfinite(features).all():
+        row = np.isfinite(features).all(1).argmin()
+        raise UapmlError(f"row {row} of X holds NaN or infinity; remove or repair it")
+    return features
+
+
+def label_column(y: Any, count: int) -> NDArray[Any]:
+    """`count` labels, all text or all whole numbers."""
+    if y is None:
+        raise UapmlError("y is missing; give a label for each of X, or a folder of class folders")
+    y = y.detach().cpu().numpy() if isinstance(y, Tensor) else np.asarray(y)
+    if y.shape not in ((count,), (count, 1)):
+        raise UapmlError(f"y has shape {y.shape} but X has {count} examples; expected ({count},)")
+    y = y.ravel()
+    if y.dtype.kind == "O":  # As pandas keeps text, with None or NaN for a gap.
+        if len({isinstance(label, str) for label in y}) > 1:
+            raise UapmlError("y mixes text with numbers or gaps; give labels of one kind")
+        y = np.array(y.tolist())
+    whole = y.dtype.kind == "f" and np.isfinite(y).all() and not (y % 1).any()
+    if y.dtype.kind not in "Uiub" and not whole:
+        raise UapmlError("y holds continuous or missing values; label with text or whole numbers")
+    return y
+
+
+def as_labels(y: Any, count: int) -> tuple[NDArray[Any], Indices]:
+    """The classes in order, and the number of each example's."""
+    y = label_column(y, count)
+    classes = np.unique(y)
+    if len(classes) < 2:
+        found = f"is only one class, {classes[0].item()!r}" if count else "are no examples"
+        raise UapmlError(f"there {found}; give examples of at least two classes")
+    if len(classes) > _MOST_CLASSES:
+        raise UapmlError(
+            f"there are {len(classes):,} classes, and the limit is {_MOST_CLASSES:,}; check that "
+            "the labels name classes and not single examples"
+        )
+    return classes, classes.searchsorted(y)
+
+
+def labelled(X: Any, y: Any) -> tuple[Photos, Any]:
+    """The images that `fit` was given, and their labels."""
+    if not isinstance(X, str | os.PathLike):
+        return _listed([_source(item) for item in _items(X)]), y
+    path = Path(X).expanduser().absolute()
+    if y is not None:
+        raise UapmlError(f"{path} names its own classes; leave y out, or pass a list of images")
+    if not path.exists():
+        raise UapmlError(f"{path} does not exist; name a folder or zip of class folders")
+    if path.suffix.lower() == ".npz":
+        data = load_set(path)
+        return labelled(data.images, np.array(data.class_names)[data.labels])
+    with ExitStack() as resources:
+        layout = ImageFiles(path, resources, _layout).layout
+    photos = Photos(layout.files, partial(_read_files, path, layout))
+    return photos, np.array(layout.class_names)[layout.labels]
+
+
+def named_images(X: Any, size: int) -> Iterator[tuple[str | None, Pixels | UapmlError]]:
+    """Each image's path, if it has one, and its pixels. A folder stands for the images in it."""
+    ahead, behind = tee(_expanded(X))
+    images = read_images(
+        (source for _, source in ahead if not isinstance(source, UapmlError)), size
+    )
+    for path, source in behind:
+        yield path, source if isinstance(source, UapmlError) else next(images)
+
+
+def count_images(X: Any) -> int | None:
+    """How many `named_images` will give; None if counting would use X up."""
+    return None if isinstance(X, Iterator) else sum(1 for _ in _expanded(X))
+
+
+def _listed(sources: Sequence[ImageSource]) -> Photos:
+    names = [_path_of(source) or f"image {number}" for number, source in enumerate(sources)]
+    return Photos(names, partial(_read_listed, sources))
+
+
+def _read_listed(sources: Sequence[ImageSource], indices: Sequence[int], size: int) -> Read:
+    return read_images((sources[index] for index in indices), size)
+
+
+def _read_files(path: Path, layout: Layout, indices: Sequence[int], size: int) -> Read:
+    with ExitStack() as resources:
+        files = ImageFiles(path, resources, _layout)
+        if files.layout != layout:
+            raise UapmlError(f"the files in {path} have changed; fit again")
+        yield from files.pixels(size, indices)
+
+
+def _layout(source: str, files: dict[str, Opener]) -> Layout:
+    try:
+        return read_layout(source, files)
+    except UapmlError as error:
+        # The usual layout of ordinary classification. Fitting on all of it would spoil its test.
+        if Path(source, "train").is_dir() and "is in both" in str(error):
+            raise UapmlError(
+                f"{source} has the same classes in several splits; name {Path(source, 'train')}"
+            ) from None
+        raise
+
+
+def _expanded(X: Any) -> Iterator[tuple[str | None, ImageSource | UapmlError]]:
+    for source in map(_source, _items(X)):
+        if isinstance(source, Image.Image) or not os.path.isdir(source):
+            yield _path_of(source), source
+            continue
+        found = False
+        try:
+            for file in image_files(Path(source)):
+                found = True
+                yield str(file), file
+            if not found:
+                raise UapmlError(f"{source} (it holds no images)")
+        except UapmlError as error:
+            yield _path_of(source), error
+
+
+def _items(X: Any) -> Iterable[Any]:
+    if isinstance(X, _ONE_IMAGE):
+        return [X]
+    if not isinstance(X, Iterable) or isinstance(X, bytes | set | frozenset | dict):
+        raise UapmlError(f"X is a {type(X).__name__}; expected a list of {_KINDS}")
+    shape = getattr(X, "shape", ())
+    if len(shape) == 3 and shape[2] <= 4:
+        raise UapmlError(f"X has shape {tuple(shape)}, that of one image; put it in a list")
+    return X
+
+
+def _source(item: Any) -> ImageSource:
+    if isinstance(item, Image.Image):
+        return item
+    if isinstance(item, str | os.PathLike):
+        return os.path.expanduser(item)
+    pixels = item.detach().cpu().numpy() if isinstance(item, Tensor) else np.asarray(item)
+    planar = pixels.ndim == 2 or (pixels.ndim == 3 and 1 <= pixels.shape[2] <= 4)
+    if pixels.dtype != np.uint8 or not planar or not pixels.size:
+        raise UapmlError(
+            f"X holds a {type(item).__name__} of {pixels.dtype} with shape {pixels.shape}; "
+            f"expected {_KINDS}"
+        )
+    return Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels)
+
+
+def _path_of(source: ImageSource) -> str | None:
+    path = getattr(source, "filename", None) if isinstance(source, Image.Image) else source
+    return os.fsdecode(path) if path else None
