@@ -103,7 +103,9 @@ def _contest(
     shape: tuple[int, int, int, int], training: bool, given: dict[str, Any], device: torch.device
 ) -> Contest:
     tasks, shots, channels, size = shape
-    settings = MamlSettings(inner_steps=5, inner_lr=_RATE, batch_norm="query", **given)
+    settings = MamlSettings(
+        inner_steps=5, inner_lr=_RATE, batch_norm="query", normalize=False, **given
+    )
     model = Maml(Conv4(channels), 64 * (size // 16) ** 2, _WAYS, settings)
     model.to(device).train(training)
 

@@ -37,6 +37,8 @@ _SETTINGS = {
     "prompt_lr": PROMPT_LR,
     "kl_weight": _KL_WEIGHT,
     "train_modulation": "none",
+    "normalize": False,
+    "deals": 1,
     "schedule": "constant",
     "precision": "float32",
     "val_episodes": 0,

@@ -24,6 +24,10 @@ def each_task(batch):
         yield support[labels >= 0], labels[labels >= 0], query, query_labels
 
 
+def unit(features):
+    return features / features.square().mean(1, keepdim=True).clamp(min=1e-30).sqrt()
+
+
 def conv4(w, images, counted):
     """Logits, with batch norm's statistics taken from the first `counted` images."""
     x = images
@@ -32,7 +36,7 @@ def conv4(w, images, counted):
         variance, mean = torch.var_mean(x[:counted], (0, 2, 3), correction=0, keepdim=True)
         scale, shift = (w[f"{block}.norm.{part}"][:, None, None] for part in ("weight", "bias"))
         x = max_pool2d(((x - mean) / (variance + 1e-5).sqrt() * scale + shift).relu(), 2)
-    return x.flatten(1) @ w["head.weight"].T + w["head.bias"]
+    return unit(x.flatten(1)) @ w["head.weight"].T + w["head.bias"]
 
 
 def uphill(w, gradients, radius):

@@ -116,9 +116,12 @@ def test_a_method_on_features_follows_its_equations(name, given, padded, monkeyp
     torch.manual_seed(0)
     model, batch = build(name, nn.Linear(5, 7), 7, **given), episodes([5], padded)
 
+    def embed(examples):
+        return naive.unit(model.backbone(examples))
+
     def by_task(rule):
         for x, y, query, query_labels in each_task(batch):
-            logits, penalty = rule(model, model.backbone(x), y, model.backbone(query))
+            logits, penalty = rule(model, embed(x), y, embed(query))
             yield cross_entropy(logits, query_labels) + penalty, logits.softmax(1)
 
     rule, outcome = getattr(naive, name), model(batch)

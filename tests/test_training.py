@@ -62,7 +62,7 @@ def test_the_outer_loss_is_cross_entropy_plus_weighted_kl(tmp_path, recipe):
     model, mixture = Run(tmp_path).model(), Run(tmp_path).config().mixture(DATA, False)
     model.head.train()
     batch = EpisodeSampler(mixture, "train", ways=3, shots=2, queries=3).sample([0, 1]).batch()
-    support, query = (torch.stack([model.backbone(x) for x in part]) for part in batch[::2])
+    support, query = (torch.stack([model.embed(x) for x in part]) for part in batch[::2])
     torch.manual_seed(0)
     adapted = model.head(support, batch.labels, query)
     torch.manual_seed(0)

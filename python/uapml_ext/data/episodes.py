@@ -28,6 +28,8 @@ class Batch(_Tasks):
 
     # The tensor that `support` and `query` are views of, if none of its rows is padding.
     examples: Tensor | None = None
+    # Whether the examples have been through `Method.embed` already.
+    embedded: bool = False
 
     @classmethod
     def of(cls, examples: Tensor, labels: Tensor, query_labels: Tensor, *, padded: bool) -> Self:
@@ -37,6 +39,24 @@ class Batch(_Tasks):
         support, query = support.view(labels.shape + rest), query.view(query_labels.shape + rest)
         batch = cls(support, labels, query, query_labels)
         batch.examples = None if padded else examples
+        return batch
+
+    def dealt(self, ways: int, deals: int) -> Self:
+        """These B tasks, and then the same with other examples as their support: [deals * B, ...].
+
+        The tasks must be embedded, unpadded and sorted by class, as a sampler's are. A deal moves
+        each class's examples round, so there are no more deals than it has examples.
+        """
+        parts = [part.unflatten(1, (ways, -1)) for part in (self.support, self.query)]
+        shots, count = parts[0].shape[2], parts[0].shape[2] + parts[1].shape[2]
+        deals = min(deals, count)
+        # Windows, since the gradient of an index is summed in no fixed order on a GPU.
+        windows = torch.cat(parts * 2, 2).unfold(2, count, count // deals)[:, :, :deals]
+        rounds = windows.movedim((2, -1), (0, 3)).flatten(0, 1)
+        examples = torch.cat([part.flatten(0, 2) for part in rounds.tensor_split([shots], 2)])
+        labels, query_labels = (part.repeat(deals, 1) for part in (self.labels, self.query_labels))
+        batch = self.of(examples, labels, query_labels, padded=False)
+        batch.embedded = True
         return batch
 
 

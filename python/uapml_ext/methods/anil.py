@@ -3,15 +3,17 @@
 MAML in which the head alone adapts: `inner_step` without a prompt.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
 from uapml_ext.data import Batch
-from uapml_ext.methods.base import Method, Outcome
+from uapml_ext.methods.base import DEALT, FeatureSettings, Method, Outcome
 from uapml_ext.methods.descent import check_ways, query_loss
 from uapml_ext.ops import inner_step
-from uapml_ext.settings import Settings, setting
+from uapml_ext.settings import setting
 
 # A step's effect on the logits grows with the features' width. This is 0.1 at 64 features; at 256,
 # that rate already overshoots, and the backbone hardly learns.
@@ -19,7 +21,7 @@ _RATE_TIMES_WIDTH = 6.4
 
 
 @dataclass(frozen=True, kw_only=True)
-class AnilSettings(Settings):
+class AnilSettings(FeatureSettings):
     inner_steps: int = setting(5, "Gradient steps on each support set.", least=0, at_test=True)
     inner_lr: float | None = setting(
         None, "The head's inner rate; unset is 6.4 / width.", least=0, at_test=True
@@ -29,6 +31,7 @@ class AnilSettings(Settings):
 
 class Anil(Method):
     settings_type = AnilSettings
+    recipes: ClassVar[Mapping[str, Mapping[str, Any]]] = {"default": DEALT}
 
     def __init__(
         self, backbone: nn.Module, features: int, ways: int, settings: AnilSettings

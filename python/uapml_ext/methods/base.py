@@ -1,17 +1,33 @@
 """All that training and evaluation know of a method."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import normalize
 
+from uapml_ext.backbones import Pretrained
 from uapml_ext.data import Batch
 from uapml_ext.errors import UapmlError
 from uapml_ext.memory import NO_MEMORY, Matches
 from uapml_ext.reference.arguments import PADDING
-from uapml_ext.settings import Settings
+from uapml_ext.settings import Settings, setting
+
+# Where an image is embedded once, a task's further deals cost only the head's work.
+DEALT: Mapping[str, Any] = {"deals": 6}
+
+
+@dataclass(frozen=True, kw_only=True)
+class FeatureSettings(Settings):
+    """Settings that derive from these make `Method.embed` follow them."""
+
+    normalize: bool = setting(
+        True, "Scale each image's features to a root mean square of 1.", before=False
+    )
 
 
 class Outcome(NamedTuple):
@@ -20,6 +36,12 @@ class Outcome(NamedTuple):
     loss: Tensor  # the scalar that the outer loop minimises
     logits: Tensor  # [B, Q, ways]
     to_store: Tensor | None = None  # [B, size], for `Method.remember`
+
+
+def unit_scaled(features: Tensor) -> Tensor:
+    """Features [..., width] with a root mean square of 1."""
+    features = features.to(torch.promote_types(features.dtype, torch.float32))
+    return normalize(features, dim=-1, eps=1e-4) * math.sqrt(features.shape[-1])
 
 
 class Method(nn.Module, ABC):
@@ -38,6 +60,9 @@ class Method(nn.Module, ABC):
     def __init__(self, backbone: nn.Module, features: int, ways: int, settings: Any) -> None:
         super().__init__()
         self.backbone = backbone
+        scaled_already = any(isinstance(part, Pretrained) for part in backbone.modules())
+        asked = isinstance(settings, FeatureSettings) and settings.normalize
+        self.normalizes = asked and not scaled_already
 
     @property
     def capturable(self) -> bool:
@@ -57,10 +82,13 @@ class Method(nn.Module, ABC):
 
         A method that adapts its backbone returns the images as they are.
         """
-        return self.backbone(images)
+        features = self.backbone(images)
+        return unit_scaled(features) if self.normalizes else features
 
     def embed_batch(self, batch: Batch) -> Batch:
         """The batch with its images embedded in one call. Padding is left out, and gets zeros."""
+        if batch.embedded:
+            return batch
         if batch.examples is not None:
             # Nothing to leave out, so no copy, and no count for the host to wait for.
             embedded = self.embed(batch.examples)

@@ -5,17 +5,19 @@ weights. A task adapts the codes, then the weights. The backbone trains along wi
 """
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import normalize, softplus
 
 from uapml_ext.data import Batch
-from uapml_ext.methods.base import Method, Outcome
+from uapml_ext.methods.base import DEALT, FeatureSettings, Method, Outcome
 from uapml_ext.methods.descent import query_loss, support_gradient
 from uapml_ext.reference.arguments import PADDING, without_autocast
-from uapml_ext.settings import Settings, setting
+from uapml_ext.settings import setting
 
 # Both Gaussians start with a deviation of about 0.05, so that the first steps are not all noise.
 _RHO_OFFSET = -3.0
@@ -26,7 +28,7 @@ _PAIRS_AT_ONCE = 2**16
 
 
 @dataclass(frozen=True, kw_only=True)
-class LeoSettings(Settings):
+class LeoSettings(FeatureSettings):
     code_size: int = setting(64, "Dimensions of a class's code.", least=1)
     inner_steps: int = setting(5, "Gradient steps on the codes.", least=0, at_test=True)
     inner_lr: float = setting(1.0, "Where the codes' learned rates start.", least=0)
@@ -42,6 +44,7 @@ class LeoSettings(Settings):
 
 class Leo(Method):
     settings_type = LeoSettings
+    recipes: ClassVar[Mapping[str, Mapping[str, Any]]] = {"default": DEALT}
 
     def __init__(
         self, backbone: nn.Module, features: int, ways: int, settings: LeoSettings
@@ -68,7 +71,7 @@ class Leo(Method):
             return Outcome(query_loss(logits, query_labels) + penalty, logits)
 
     def embed(self, images: Tensor) -> Tensor:
-        features = self.backbone(images).to(self.code_rates.dtype)
+        features = super().embed(images).to(self.code_rates.dtype)
         return features * (_FEATURE_LENGTH / math.sqrt(features.shape[1]))
 
     def predict(self, support: Tensor, labels: Tensor, query: Tensor, ways: int) -> Tensor:

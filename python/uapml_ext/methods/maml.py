@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from uapml_ext.data import Batch
-from uapml_ext.methods.base import Method, Outcome
+from uapml_ext.methods.base import FeatureSettings, Method, Outcome
 from uapml_ext.methods.descent import check_ways, query_loss, support_gradient
 from uapml_ext.methods.task_groups import Tasks, grouped, settled
 from uapml_ext.methods.task_network import TaskNetwork
@@ -24,7 +24,7 @@ _RATE_TIMES_WIDTH = 16.0
 
 
 @dataclass(frozen=True, kw_only=True)
-class MamlSettings(Settings):
+class MamlSettings(FeatureSettings):
     inner_steps: int = setting(5, "Gradient steps on each support set.", least=0, at_test=True)
     extra_test_steps: int = setting(0, "Further steps at test.", least=0, at_test=True)
     inner_lr: float | None = setting(
@@ -55,7 +55,7 @@ class Maml(Method):
         self.inner_lr = (
             _RATE_TIMES_WIDTH / features if settings.inner_lr is None else settings.inner_lr
         )
-        self.network = TaskNetwork(backbone, self.head)
+        self.network = TaskNetwork(backbone, self.head, self.normalizes)
         self.batch_norm = "running" if self.network.frozen else settings.batch_norm
 
     def rates(self) -> Tensor:

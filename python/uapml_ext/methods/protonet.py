@@ -5,23 +5,25 @@ that is the head that `inner_step` starts from, and no step follows.
 """
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
 from uapml_ext.data import Batch
-from uapml_ext.methods.base import Method, Outcome
+from uapml_ext.methods.base import DEALT, FeatureSettings, Method, Outcome
 from uapml_ext.methods.descent import query_loss
 from uapml_ext.ops import inner_step
-from uapml_ext.settings import Settings, setting
+from uapml_ext.settings import setting
 
 # Squared distances grow with the features' width.
 _SCALE_TIMES_WIDTH = 8.0
 
 
 @dataclass(frozen=True, kw_only=True)
-class ProtoNetSettings(Settings):
+class ProtoNetSettings(FeatureSettings):
     mean_scale: float | None = setting(
         None, "Initial scale k of the squared distances; unset is 8 / width.", least=1e-12
     )
@@ -30,6 +32,7 @@ class ProtoNetSettings(Settings):
 
 class ProtoNet(Method):
     settings_type = ProtoNetSettings
+    recipes: ClassVar[Mapping[str, Mapping[str, Any]]] = {"default": DEALT}
 
     def __init__(
         self, backbone: nn.Module, features: int, ways: int, settings: ProtoNetSettings

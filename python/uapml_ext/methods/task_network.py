@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 from uapml_ext.backbones import Frozen
 from uapml_ext.errors import UapmlError
 from uapml_ext.methods import task_conv4
+from uapml_ext.methods.base import unit_scaled
 
 # Values of input that adapt together: 1.4 million pixels in colour.
 _VALUES_AT_ONCE = 2**22
@@ -21,8 +22,8 @@ _VALUES_AT_ONCE = 2**22
 class TaskNetwork:
     """A task's weights, theta, are one vector of all the parameters that require a gradient."""
 
-    def __init__(self, backbone: nn.Module, head: nn.Linear) -> None:
-        self._backbone, self._head = backbone, head
+    def __init__(self, backbone: nn.Module, head: nn.Linear, normalize: bool = False) -> None:
+        self._backbone, self._head, self._normalize = backbone, head, normalize
 
     @property
     def frozen(self) -> bool:
@@ -79,6 +80,7 @@ class TaskNetwork:
             x = task_conv4.features(self._backbone, weights, x, counted, twice)
         elif not self.frozen:
             x = self._task_by_task(weights, x, counted, twice)
+        x = unit_scaled(x) if self._normalize else x
         return torch.baddbmm(bias.unsqueeze(1), x, weight.mT)
 
     def _task_by_task(

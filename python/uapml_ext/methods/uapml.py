@@ -5,7 +5,7 @@ learned posterior, and a linear head.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 from torch import Tensor, nn
@@ -14,26 +14,31 @@ from torch.nn.functional import cross_entropy
 from uapml_ext.data import Batch
 from uapml_ext.head import HeadSettings, PromptedHead
 from uapml_ext.memory import Matches
-from uapml_ext.methods.base import Method, Outcome
+from uapml_ext.methods.base import DEALT, FeatureSettings, Method, Outcome
 from uapml_ext.settings import setting
+
+# On features of unit scale the head's loss curves by at most width / 2, so such steps descend.
+_UNIT_RATE_TIMES_WIDTH = 4.0
 
 
 @dataclass(frozen=True, kw_only=True)
-class UapmlSettings(HeadSettings):
+class UapmlSettings(HeadSettings, FeatureSettings):
     kl_weight: float = setting(1e-4, "Weight of the KL term in the outer loss.", least=0)
 
 
 class Uapml(Method):
     settings_type = UapmlSettings
     recipes: ClassVar[Mapping[str, Mapping[str, Any]]] = {
-        "default": {},
+        "default": DEALT,
         # Spelled out in full, so that it stays the paper's when the defaults move.
         "paper": {
             "iterations": 10_000,
             "tasks": 4,
             "queries": 15,
+            "deals": 1,
             "lr": 0.001,
             "schedule": "constant",
+            "normalize": False,
             "start": "learned",
             "hidden": 128,
             "merge": "shift",
@@ -56,6 +61,8 @@ class Uapml(Method):
         self, backbone: nn.Module, features: int, ways: int, settings: UapmlSettings
     ) -> None:
         super().__init__(backbone, features, ways, settings)
+        if settings.head_lr is None and settings.normalize and not settings.hidden:
+            settings = replace(settings, head_lr=_UNIT_RATE_TIMES_WIDTH / features)
         self.head = PromptedHead(features, ways, settings)
         self.kl_weight = settings.kl_weight
 

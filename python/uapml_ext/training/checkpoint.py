@@ -29,9 +29,7 @@ def state_of(model: Method, optimizer: Adam | None = None) -> dict[str, Tensor]:
     return tensors
 
 
-def load_state(
-    tensors: Mapping[str, Tensor], model: Method, optimizer: Adam | None = None
-) -> None:
+def load_state(tensors: Mapping[str, Tensor], model: Method, optimizer: Adam | None = None) -> None:
     model.load_state_dict(_under("model.", tensors))
     if optimizer is None:
         return

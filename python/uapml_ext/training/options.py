@@ -28,6 +28,12 @@ class TrainSettings(Settings):
     )
     queries: int = setting(15, "Query images for each class.", least=1)
     tasks: int = setting(4, "Tasks in an iteration.", least=1)
+    deals: int = setting(
+        1,
+        "Ways to split each training task into support and queries; the default recipes of uapml, "
+        "protonet, anil and leo take 6.",
+        least=1,
+    )
     iterations: int = setting(2000, "Steps of the outer loop.", least=1)
     lr: float = setting(0.003, "Adam's peak rate in the outer loop.", least=0, most=1e30)
     schedule: Literal["cosine", "constant"] = setting(

@@ -172,9 +172,7 @@ class Run:
         self._write_metrics(history)
         return history
 
-    def load(
-        self, checkpoint: str, model: Method, optimizer: Adam | None = None
-    ) -> list[Metrics]:
+    def load(self, checkpoint: str, model: Method, optimizer: Adam | None = None) -> list[Metrics]:
         """Give the model, and any optimizer, a checkpoint's state. Returns the history up to it."""
         tensors, notes = files.read_tensors(self._path(checkpoint))
         if frozen_state(model):

@@ -61,6 +61,8 @@ class Step:
         self._settings, self._ranks = settings, ranks
         self._parameters = [p for group in optimizer.param_groups for p in group["params"]]
         self._to_store: Tensor | None = None
+        # Padding cannot be a query, and cached features leave no embedding to make the most of.
+        self._deals = 1 if feed.padded or settings.caches_features else settings.deals
         device = ranks.device
         self._precision = (
             # Cached casts of the weights would outlive a capture.
@@ -94,7 +96,11 @@ class Step:
             parameter.grad = None
         batch = self.feed.batch()
         with self._precision:
-            loss, logits, self._to_store = self._model(batch)
+            tasks = len(batch.labels)
+            if self._deals > 1:
+                batch = self._model.embed_batch(batch).dealt(self._settings.ways, self._deals)
+            loss, logits, to_store = self._model(batch)
+        self._to_store = None if to_store is None else to_store[:tasks]
         loss.backward()
         right = logits.argmax(2) == batch.query_labels
         return torch.stack([loss.detach().float(), right.mean(dtype=torch.float32)])
