@@ -1,6 +1,7 @@
 """`FewShotClassifier`, which follows scikit-learn's conventions without needing it."""
 
 import os
+import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from inspect import signature
@@ -84,7 +85,7 @@ class FewShotClassifier:
         self._threshold()
         features, photos, encoder = inputs.as_features(X), None, None
         if features is None:
-            photos, y = inputs.labelled(X, y)
+            photos, y = inputs.labelled(X, y, self.progress)
             classes, labels = inputs.as_labels(y, len(photos.names))
             encoder = self._new_encoder()
             images = photos.read(range(len(labels)), encoder.image_size)
@@ -153,9 +154,10 @@ class FewShotClassifier:
         """Accuracy, confused pairs and doubtful images; None if every class has one example."""
         model, (features, labels, photos) = self._fitted(), self._seen()
 
-        def probabilities(held: NDArray[np.bool_]) -> NDArray[np.float64]:
+        def probabilities(held: NDArray[np.bool_]) -> Iterator[NDArray[np.float64]]:
             refitted = Model.fit(features[~held], labels[~held], model.classes, model.encoder)
-            return softmax(refitted.logits(features[held]))
+            for part in _parts(features[held]):
+                yield from softmax(refitted.logits(part))
 
         name = photos.names.__getitem__ if photos else "row {}".format
         return cross_validated(probabilities, labels, model.classes.tolist(), name)
@@ -227,7 +229,10 @@ class FewShotClassifier:
 
     def _fitted(self) -> Model:
         if not hasattr(self, "_model"):
-            raise NotFittedError("this classifier is not fitted yet; call fit, or load a model")
+            kind: type[Exception] = NotFittedError
+            if theirs := sys.modules.get("sklearn.exceptions"):  # Its users catch its own.
+                kind = type(kind.__name__, (kind, theirs.NotFittedError), {})
+            raise kind("this classifier is not fitted yet; call fit, or load a model")
         return self._model
 
     def _seen(self) -> _Training:
@@ -268,8 +273,7 @@ class FewShotClassifier:
                     f"X has {features.shape[1]} features, but {type(self).__name__} is expecting "
                     f"{model.width} features as input; embed it as the examples were"
                 )
-            parts = np.split(features, range(_ROWS_AT_ONCE, len(features), _ROWS_AT_ONCE))
-            return (Embedded([None] * len(part), {}, part) for part in parts if len(part))
+            return (Embedded([None] * len(part), {}, part) for part in _parts(features))
         if model.encoder is None:
             raise UapmlError(
                 "this classifier was fitted on rows of features, so X must be 2-D; to give it "
@@ -316,3 +320,9 @@ class FewShotClassifier:
                 yield Prediction(
                     path, **{"error": errors[place]} if place in errors else next(results)
                 )
+
+
+def _parts(features: Features) -> Iterator[Features]:
+    return (
+        features[start : start + _ROWS_AT_ONCE] for start in range(0, len(features), _ROWS_AT_ONCE)
+    )

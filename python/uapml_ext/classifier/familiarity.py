@@ -8,15 +8,17 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from uapml_ext.classifier.algebra import dots, squares, unit
 from uapml_ext.classifier.encoder import Features
-from uapml_ext.classifier.examples import Examples, dots, squares, unit
+from uapml_ext.classifier.examples import Examples, evened
 
 # What an image shares with every class says less than what it shares with one.
 _SHARED = 0.5
 # With nothing to leave out, the mean and deviation of 1 - cosine within a class are taken to be
 # these shares of its mean between classes. Both come from validation classes.
 _WITHIN, _DEVIATION = 0.68, 0.17
-_PRIOR_EXAMPLES = 3
+# They count as this many examples over the number left out, so tight classes soon override them.
+_PRIOR_WEIGHT = 4
 
 
 @dataclass
@@ -28,11 +30,10 @@ class Familiarity:
 
     @classmethod
     def fit(cls, examples: Examples) -> Self:
-        features, labels, counts, means, _, checks = examples
+        features, labels, counts, means, _, scatter, _, checks = examples
         ways, squared, total = len(counts), squares(means), means.sum(0)
-        # The lengths that the means would have if all classes were of one size.
-        lengths = np.sqrt(np.maximum(squared - examples.excess_noise(), squared / 4 + 1e-12))
-        lengths = lengths.astype(np.float32)
+        excess = examples.excess_noise(scatter / max(len(labels) - ways, 1))
+        lengths = np.sqrt(evened(squared, excess)).astype(np.float32)
         between = float(total @ total - squared.sum()) / (ways * (ways - 1))
         gap, length = max(1 - between, 1e-6), float(lengths.sum()) / ways
         mean = (1 - _WITHIN * gap - _SHARED * between) / length
@@ -41,9 +42,11 @@ class Familiarity:
             products, own = dots(features[checks], means), (np.arange(count), labels[checks])
             products[own] -= (1 - products[own]) / (counts[own[1]] - 1)  # without the check itself
             scores = _scores(products / lengths)
-            mean = (float(scores.sum()) + _PRIOR_EXAMPLES * mean) / (count + _PRIOR_EXAMPLES)
-            scatter = float(np.square(scores - mean).sum())
-            variance = (scatter + _PRIOR_EXAMPLES * variance) / (count + _PRIOR_EXAMPLES - 1)
+            weight = _PRIOR_WEIGHT / count
+            mean = (float(scores.sum()) + weight * mean) / (count + weight)
+            spread = float(np.square(scores - mean).sum())
+            variance = (spread + weight * variance) / (count + weight - 1)
+            variance *= 1 + 3 / count  # about what Student's t adds at the 5% point
         return cls(means / lengths[:, None], np.array([mean, math.sqrt(variance)]))
 
     def __call__(self, features: Features) -> NDArray[np.float64]:

@@ -15,15 +15,16 @@ from torch import Tensor
 
 from uapml_ext.classifier.encoder import Features
 from uapml_ext.data import load_set
-from uapml_ext.data.folders import ImageFiles, image_files
+from uapml_ext.data.folders import ImageFiles, files_in, image_files
 from uapml_ext.data.image_set import Indices, Pixels
-from uapml_ext.data.images import ImageSource, Opener, read_images
-from uapml_ext.data.layout import Layout, read_layout
+from uapml_ext.data.images import LARGEST_FILE, ImageSource, read_images
+from uapml_ext.data.layout import Layout, read_layout, unread_images
 from uapml_ext.errors import UapmlError
+from uapml_ext.progress import bars
 
 Read = Iterator[Pixels | UapmlError]
 
-# A fit holds a logit for each example and class.
+# A fit holds a logit for each pair of classes.
 _MOST_CLASSES = 10_000
 _ONE_IMAGE = (str, os.PathLike, Image.Image)
 _KINDS = "paths, PIL images, arrays of bytes [height, width, channels], or rows of features"
@@ -42,6 +43,8 @@ def as_features(X: Any) -> Features | None:
         X = X.detach().float().cpu().numpy()
     if hasattr(X, "toarray"):
         raise UapmlError("X is a sparse matrix; pass X.toarray()")
+    if hasattr(X, "__array__") and not hasattr(X, "ndim"):
+        X = np.asarray(X)
     if isinstance(X, list | tuple) and X and not isinstance(X[0], _ONE_IMAGE):
         dimensions = np.ndim(X[0]) + 1
     else:
@@ -100,7 +103,7 @@ def as_labels(y: Any, count: int) -> tuple[NDArray[Any], Indices]:
     return classes, classes.searchsorted(y)
 
 
-def labelled(X: Any, y: Any) -> tuple[Photos, Any]:
+def labelled(X: Any, y: Any, show: bool) -> tuple[Photos, Any]:
     """The images that `fit` was given, and their labels."""
     if not isinstance(X, str | os.PathLike):
         return _listed([_source(item) for item in _items(X)]), y
@@ -111,9 +114,8 @@ def labelled(X: Any, y: Any) -> tuple[Photos, Any]:
         raise UapmlError(f"{path} does not exist; name a folder or zip of class folders")
     if path.suffix.lower() == ".npz":
         data = load_set(path)
-        return labelled(data.images, np.array(data.class_names)[data.labels])
-    with ExitStack() as resources:
-        layout = ImageFiles(path, resources, _layout).layout
+        return labelled(data.images, np.array(data.class_names)[data.labels], show)
+    layout = _layout(path, show)
     photos = Photos(layout.files, partial(_read_files, path, layout))
     return photos, np.array(layout.class_names)[layout.labels]
 
@@ -144,20 +146,25 @@ def _read_listed(sources: Sequence[ImageSource], indices: Sequence[int], size: i
 
 def _read_files(path: Path, layout: Layout, indices: Sequence[int], size: int) -> Read:
     with ExitStack() as resources:
-        files = ImageFiles(path, resources, _layout)
+        files = ImageFiles(path, resources)
         if files.layout != layout:
             raise UapmlError(f"the files in {path} have changed; fit again")
         yield from files.pixels(size, indices)
 
 
-def _layout(source: str, files: dict[str, Opener]) -> Layout:
+def _layout(path: Path, show: bool) -> Layout:
+    with ExitStack() as resources:
+        files = list(files_in(path, resources, LARGEST_FILE))
+    if unread := unread_images(files):
+        note = f"passing over {len(unread)} images in unread formats, such as {unread[0]!r}"
+        bars(show).console.print(note)
     try:
-        return read_layout(source, files)
+        return read_layout(str(path), files)
     except UapmlError as error:
         # The usual layout of ordinary classification. Fitting on all of it would spoil its test.
-        if Path(source, "train").is_dir() and "is in both" in str(error):
+        if (path / "train").is_dir() and "is in both" in str(error):
             raise UapmlError(
-                f"{source} has the same classes in several splits; name {Path(source, 'train')}"
+                f"{path} has the same classes in several splits; name {path / 'train'}"
             ) from None
         raise
 

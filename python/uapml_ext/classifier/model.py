@@ -19,6 +19,7 @@ from uapml_ext.errors import UapmlError
 from uapml_ext.reference.arguments import without_autocast
 
 _CPU = torch.device("cpu")
+_TYPES = {"labels": np.int64, "moments": np.float64, "scale": np.float64}
 
 
 @dataclass
@@ -102,6 +103,7 @@ class Model:
             head = LinearHead(**own)
             shapes |= {"weight": (ways, width), "bias": (ways,), "centre": (width,)}
         for name, array in (own | familiar).items():
-            if array.shape != shapes[name] or not np.isfinite(array).all():
-                raise ValueError(f"its {name} does not match its classes, or is not finite")
+            expected = shapes[name], _TYPES.get(name, np.float32)
+            if (array.shape, array.dtype) != expected or not np.isfinite(array).all():
+                raise ValueError(f"its {name} is not finite, or of another shape or type")
         return cls(classes, head, familiarity, encoder)

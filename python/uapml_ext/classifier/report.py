@@ -55,7 +55,7 @@ def folds(labels: Indices) -> Iterator[NDArray[np.bool_]]:
 
 
 def cross_validated(
-    probabilities: Callable[[NDArray[np.bool_]], NDArray[np.float64]],
+    probabilities: Callable[[NDArray[np.bool_]], Iterator[NDArray[np.float64]]],
     labels: Indices,
     classes: Sequence[Any],
     name: Callable[[int], str],

@@ -71,7 +71,7 @@ def fit(
         }
         print(json.dumps(facts, ensure_ascii=False))
     else:
-        print(f"Saved a model of {len(classes)} classes in {out}")
+        print(f"Saved a model of {len(classes)} classes in {out}: {_some(classes)}")
         print("\n".join(_summary(report)))
     if sheet and report:
         model.save_contact_sheet(sheet, report)
@@ -175,9 +175,13 @@ def _summary(report: "Report | None") -> Iterator[str]:
         yield f"  {images} of {label!r} taken for {other!r}"
     if len(report.confusions) > _SHOWN:
         yield f"  and {len(report.confusions) - _SHOWN} more pairs, which --json lists"
-    if unchecked := report.unchecked:
-        more = f" and {len(unchecked) - _SHOWN} more" if len(unchecked) > _SHOWN else ""
-        yield f"Not checked, having one image: {', '.join(map(repr, unchecked[:_SHOWN]))}{more}"
+    if report.unchecked:
+        yield f"Not checked, having one image: {_some(report.unchecked)}"
+
+
+def _some(names: Sequence[Any]) -> str:
+    more = f" and {len(names) - _SHOWN} more" if len(names) > _SHOWN else ""
+    return ", ".join(map(repr, names[:_SHOWN])) + more
 
 
 def _printable(name: object) -> str:
