@@ -158,6 +158,14 @@ def test_a_truncated_file_is_named(run, name):
         quick_evaluate(run)
 
 
+def test_one_changed_bit_in_the_weights_is_noticed(run):
+    content = bytearray((run / "best.safetensors").read_bytes())
+    content[len(content) // 2] ^= 1
+    (run / "best.safetensors").write_bytes(content)
+    with pytest.raises(UapmlError, match=r"best\.safetensors is damaged .*checksum"):
+        quick_evaluate(run)
+
+
 @pytest.mark.parametrize("name", ["run.json", "best.safetensors"])
 def test_a_newer_format_asks_for_an_upgrade(run, name):
     content = (run / name).read_bytes()

@@ -1,12 +1,14 @@
 """Files that are written whole or not at all, and carry a format version."""
 
 import json
+import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import safetensors.torch
+import torch
 from filelock import FileLock, Timeout
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
@@ -75,8 +77,8 @@ def interpreting(path: Path, remedy: str = _REMEDY) -> Iterator[None]:
 def packed(tensors: Mapping[str, Tensor], notes: Mapping[str, Any] | None = None) -> bytes:
     """The content of a safetensors file."""
     on_host = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
-    metadata = {"uapml": json.dumps({"format": FORMAT, **(notes or {})})}
-    return safetensors.torch.save(on_host, metadata)
+    notes = {"format": FORMAT, "crc32": _checksum(on_host), **(notes or {})}
+    return safetensors.torch.save(on_host, {"uapml": json.dumps(notes)})
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor], notes: Mapping[str, Any]) -> None:
@@ -85,7 +87,11 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor], notes: Mapping[str,
 
 def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
     with _opened(path) as (file, notes):
-        return {name: file.get_tensor(name) for name in file.keys()}, notes  # noqa: SIM118
+        tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    # Files of the first release have none.
+    if "crc32" in notes and notes.pop("crc32") != _checksum(tensors):
+        raise damaged(path, "its tensors do not match their checksum")
+    return tensors, notes
 
 
 def read_notes(path: Path) -> dict[str, Any]:
@@ -95,6 +101,15 @@ def read_notes(path: Path) -> dict[str, Any]:
 
 def damaged(path: Path, cause: object, remedy: str = _REMEDY) -> UapmlError:
     return UapmlError(f"{path} is damaged ({cause}); {remedy}")
+
+
+def _checksum(tensors: Mapping[str, Tensor]) -> int:
+    """safetensors checks lengths only, so a bad copy would load as other weights."""
+    checksum = 0
+    for name in sorted(tensors):
+        if tensors[name].numel():  # An empty one cannot be viewed as bytes.
+            checksum = zlib.crc32(tensors[name].flatten().view(torch.uint8).numpy().data, checksum)
+    return checksum
 
 
 @contextmanager
