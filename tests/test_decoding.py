@@ -185,6 +185,7 @@ def test_a_run_from_before_a_change_of_decoding_evaluates_and_resumes(tmp_path):
     assert quick_train(None, run, resume=True).history[-1].iteration == 6
     assert quick_evaluate(run) == quick_evaluate(run, then)
     config = Run(run).config()
-    assert config.mixture(root, False).sets[0].class_split == tuple(config.data[0].split.values())
+    (given,) = config.mixture(root.rename(tmp_path / "moved"), False).sets
+    assert (given.fingerprint(), given.split) == (FINGERPRINT_1, config.data[0].split)
     with pytest.raises(UapmlError, match="give that decoding=1"):
         quick_train(now, run, resume=True)

@@ -134,6 +134,16 @@ def test_zips_from_windows_load(tmp_path):
     assert load_set(tmp_path / "set.zip").class_names == ("a", "b")
 
 
+@pytest.mark.parametrize(("encoding", "noted"), [("cp866", True), ("utf-8", False)])
+def test_zip_names_in_a_code_page_get_a_note(tmp_path, capsys, encoding, noted):
+    path, name = tmp_path / "set.zip", "цапля".encode(encoding)
+    with zipfile.ZipFile(path, "w") as archive:
+        archive.write(folder_of(tmp_path, "1.png") / "1.png", "#" * len(name) + "/1.png")
+    path.write_bytes(path.read_bytes().replace(b"#" * len(name), name))
+    assert (load_set(path, progress=True).class_names != ("цапля",)) == noted
+    assert ("are in a code page" in capsys.readouterr().err) == noted
+
+
 def test_default_size_is_the_smallest_own_size_or_84_for_photos(tmp_path):
     save_image(tmp_path / "a" / "1.jpg", CLEAN.resize((400, 300)))
     assert load_set(tmp_path).images.shape == (1, 84, 84, 1)

@@ -9,7 +9,7 @@ import pytest
 from small_data import patterns, quick_evaluate, quick_train, save_npz
 
 from uapml_ext import Run, UapmlError
-from uapml_ext.data import with_rotations
+from uapml_ext.data import ImageSet, with_rotations
 from uapml_ext.data.overlap import split_together
 
 FIRST = patterns("first")
@@ -95,3 +95,36 @@ def test_evaluating_hashes_the_pixels_once(run, monkeypatch):
     monkeypatch.setattr(hashlib, "sha256", counted)
     quick_evaluate(run)
     assert np.sum(hashed) == 1
+
+
+def test_copies_follow_each_other_into_a_validation_split_that_the_seed_draws():
+    given = ("train",) * 20 + ("test",) * 5
+    copy = replace(backwards(FIRST, "copy"), class_split=given[::-1])
+    first, copy = split_together([replace(FIRST, class_split=given), copy], 0, 0, False)
+    assert copy.class_split == first.class_split[::-1]
+    assert Counter(copy.class_split) == SIZES
+
+
+def test_a_grey_class_is_found_in_a_set_with_colour():
+    copy = replace(backwards(FIRST, "copy"), images=FIRST.images.repeat(3, 3))
+    first, copy = split_together([FIRST, copy], 0, 0, False)
+    assert copy.class_split == first.class_split[::-1]
+
+
+@pytest.mark.parametrize("form", ["heron{}/{}", "zoo/{1}/heron{0}"])
+def test_split_folders_below_the_top_do_not_pass_for_classes(tmp_path, form):
+    names = [form.format(n // 2, ("train", "Test")[n % 2]) for n in range(25)]
+    with pytest.raises(UapmlError, match=r"heron0.* are one class in two splits"):
+        quick_train(replace(FIRST, class_names=names), tmp_path)
+    vehicles = replace(FIRST, class_names=["vehicles/train", *FIRST.class_names[1:]])
+    assert split_together([vehicles], 0, 0, False)[0].class_names[0] == "vehicles/train"
+
+
+def test_a_set_that_joins_the_runs_sets_keeps_all_their_splits(tmp_path):
+    sets = [FIRST, patterns("second", seed=1)]
+    config = Run(quick_train(sets, tmp_path, iterations=1).folder).config()
+    images, names = np.concatenate([s.images for s in sets]), sum((s.class_names for s in sets), ())
+    joined = ImageSet("both", images, np.arange(50).repeat(6), names)
+    assert (
+        config.mixture(joined, False).sets[0].split == config.data[0].split | config.data[1].split
+    )

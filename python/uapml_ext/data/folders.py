@@ -65,11 +65,7 @@ class ImageFiles:
 
     def load(self, size: int, show: bool, decoding: int = DECODING) -> ImageSet:
         files, labels, class_names, class_split = self.layout
-        if unread := unread_images(self._openers):
-            bars(show).console.print(
-                f"{self.path}: passing over {len(unread)} images in formats that are not read, "
-                f"such as {unread[0]!r}; save them as JPEG or PNG to use them"
-            )
+        note_surprises(self.path, self._openers, show)
         read = partial(self.read, size=size, decoding=decoding)
         images = gather(
             str(self.path), read, len(files), size, show, lambda: [self._identity(), decoding]
@@ -92,6 +88,25 @@ def files_in(path: Path, resources: ExitStack, largest: int) -> dict[str, Opener
     archive = resources.enter_context(open_zip(path))
     members = (info for info in archive.infolist() if not info.is_dir())
     return {_member_name(info): partial(_open_member, archive, info, largest) for info in members}
+
+
+def note_surprises(path: Path, files: Iterable[str], show: bool) -> None:
+    """Say which of `files_in(path)` are passed over, or may be misnamed."""
+    console = bars(show).console
+    if unread := unread_images(files):
+        console.print(
+            f"{path}: passing over {len(unread)} images in formats that are not read, "
+            f"such as {unread[0]!r}; save them as JPEG or PNG to use them"
+        )
+    if not path.is_dir():
+        with open_zip(path) as archive:
+            guessed = [info.filename for info in archive.infolist() if _utf8_name(info) is None]
+        if guessed:
+            console.print(
+                f"{path}: {len(guessed)} names are in a code page that the zip does not state, and "
+                f"are read like {guessed[0]!r}; if that is garbled, unpack the zip on the computer "
+                "that made it, and name the folder"
+            )
 
 
 def image_files(folder: Path) -> Iterator[Path]:
@@ -134,12 +149,19 @@ def _open_member(archive: zipfile.ZipFile, info: zipfile.ZipInfo, largest: int) 
 
 
 def _member_name(info: zipfile.ZipInfo) -> str:
-    name = info.filename.replace("\\", "/")
-    if not info.flag_bits & _UTF8_FLAG:
-        # macOS writes UTF-8 names without saying so.
-        with suppress(UnicodeError):
-            return name.encode("cp437").decode()
-    return name
+    return (_utf8_name(info) or info.filename).replace("\\", "/")
+
+
+def _utf8_name(info: zipfile.ZipInfo) -> str | None:
+    """None for a name in a Windows code page, which zipfile takes for the American one."""
+    if info.flag_bits & _UTF8_FLAG:
+        return info.filename
+    try:  # macOS writes UTF-8 names without saying so.
+        return info.filename.encode("cp437").decode()
+    except UnicodeEncodeError:  # From Python 3.12, zipfile reads the Unicode that some tools add.
+        return info.filename
+    except UnicodeDecodeError:
+        return None
 
 
 def _walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
-from uapml_ext.data.image_set import ImageSet
+from uapml_ext.data.image_set import SPLIT_NAMES, SPLITS, ImageSet
 from uapml_ext.errors import UapmlError
 from uapml_ext.progress import bars
 
@@ -19,20 +19,25 @@ def split_together(
     Where the sets decide, and differ, copies are refused. Namesakes only get a note, since a bed
     of CIFAR-FS is not one of QuickDraw.
     """
+    for data in sets:
+        _check_whole_classes(data.upright)
     done = {n: data.with_split(seed, min_held_out=min_held_out) for n, data in enumerate(sets)}
     if len(sets) == 1:
         return [done[0]]
     owners = [_owners(data.upright) for data in sets]
-    order = sorted(done, key=lambda number: sets[number].unsplit)
+    pools = [_left_to_seed(data.upright, done[n].upright) for n, data in enumerate(sets)]
+    # The parts that the seed fills: all, or val for a set without one, or those of min_held_out.
+    parts = [{*(SPLITS if data.unsplit else pools[n].values())} for n, data in enumerate(sets)]
+    order = sorted(done, key=lambda number: (sets[number].unsplit, len(parts[number])))
     for place, number in enumerate(order):
         data, earlier = sets[number], order[:place]
         copies = {other: _copies(owners[number], owners[other]) for other in earlier}
         splits = {other: done[other].upright.split for other in earlier}
-        if data.unsplit:
-            drawn = done[number].upright.split
-            fixed = {n: s[n] for s in reversed(splits.values()) for n in shared_names(drawn, s)}
-            fixed |= {mine: splits[other][its] for other in earlier for mine, its in copies[other]}
-            done[number] = data.with_split(seed, _swapped(drawn, fixed))
+        drawn = pools[number]
+        fixed = {n: s[n] for s in reversed(splits.values()) for n in shared_names(drawn, s)}
+        fixed |= {mine: splits[other][its] for other in earlier for mine, its in copies[other]}
+        fixed = {n: part for n, part in fixed.items() if n in drawn and part in parts[number]}
+        done[number] = data.with_split(seed, _swapped(drawn, fixed))
         split = done[number].upright.split
         for other, theirs in splits.items():
             for mine, its in copies[other]:
@@ -58,12 +63,32 @@ def shared_names(first: Iterable[str], second: Iterable[str]) -> list[str]:
     return sorted(name for name in set(first) & set(second) if not name.isdigit())
 
 
+def _check_whole_classes(data: ImageSet) -> None:
+    """Refuse heron/train/ beside heron/test/, which would pass for two classes."""
+    seen: dict[tuple[str | None, ...], str] = {}
+    for name in data.class_names:
+        folders = name.split("/")
+        key = tuple(None if folder.lower() in SPLIT_NAMES else folder for folder in folders)
+        if len(folders) > 1 and seen.setdefault(key, name) != name:
+            raise UapmlError(
+                f"{data.path or data.name}: {seen[key]!r} and {name!r} are one class in two "
+                "splits; put its images in one folder, with any train/, val/ and test/ at the top"
+            )
+
+
+def _left_to_seed(given: ImageSet, drawn: ImageSet) -> dict[str, str]:
+    """Where the classes went that the set does not hold out itself."""
+    split = given.split
+    return {name: part for name, part in drawn.split.items() if split.get(name, "train") == "train"}
+
+
 def _owners(data: ImageSet) -> dict[int, str]:
     """The class of each image, by a hash of its pixels. One in several classes tells nothing."""
     owners: dict[int, str] = {}
-    common = set()
+    common, names, colour = set(), data.class_names, data.images.shape[3] == 3
     for image, label in zip(data.images, data.labels.tolist(), strict=True):
-        key, name = hash(image.tobytes()), data.class_names[label]
+        # A grey image has three channels in a set that has colour elsewhere.
+        key, name = hash(image.tobytes() if colour else image.repeat(3).tobytes()), names[label]
         if owners.setdefault(key, name) != name:
             common.add(key)
     return {key: name for key, name in owners.items() if key not in common}

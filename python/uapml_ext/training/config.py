@@ -124,7 +124,7 @@ class RunConfig:
 
     def mixture(self, sources: Source | Sequence[Source], progress: bool) -> Mixture:
         """Any data sets as the model expects them. The run's own classes keep their split."""
-        sets = load_sets(sources, self.settings.image_size, progress=progress)
+        sets = self._loaded(sources, progress)
         seed, least = self.settings.seed, self.settings.min_held_out
         known = [self._split_of(data) for data in sets]
         sets = [
@@ -133,8 +133,9 @@ class RunConfig:
         ]
         unseen = [number for number, split in enumerate(known) if split is None]
         trained = [name for one in self.data for name, part in one.split.items() if part == "train"]
-        for data in (sets[number] for number in unseen):
-            held_out = (name for name, part in data.split.items() if part != "train")
+        for data, stored in zip(sets, known, strict=True):
+            new = data.upright.split.items() - (stored or {}).items()
+            held_out = (name for name, part in new if part != "train")
             if shared := shared_names(held_out, trained):
                 bars(progress).console.print(
                     f"{len(shared)} held-out classes of {data.name}, such as {shared[0]!r}, are "
@@ -148,8 +149,7 @@ class RunConfig:
             sources = [record.path for record in self.data if record.path]
             if len(sources) < len(self.data):
                 raise UapmlError("the run was trained on data in memory; pass it again as data")
-        size = self.settings.image_size
-        sets = load_sets(sources, size, progress=progress, decoding=self.decoding)
+        sets = self._loaded(sources, progress)
         if len(sets) != len(self.data):
             raise UapmlError(
                 f"data names {len(sets)} sets but the run has {len(self.data)} "
@@ -168,6 +168,10 @@ class RunConfig:
         pairs = zip(sets, self.data, strict=True)
         return Mixture([data.with_split(0, record.split) for data, record in pairs], self.channels)
 
+    def _loaded(self, sources: Source | Sequence[Source], progress: bool) -> list[ImageSet]:
+        size = self.settings.image_size
+        return load_sets(sources, size, progress=progress, decoding=self.decoding)
+
     def _split_of(self, data: ImageSet) -> dict[str, str] | None:
         """The stored split of the set that `data` is, even if it was moved, cut or has grown."""
         matches = [record for record in self.data if record.fingerprint == data.fingerprint()]
@@ -180,7 +184,8 @@ class RunConfig:
         if data.unsplit:  # The seed would draw its test classes anew.
             alike = [record for record in records if record.resembles(data.name, names)]
             matches += sorted(alike, key=lambda record: len(names ^ record.split.keys()))
-        return matches[0].split if matches else None
+        # A set may join several of the run's. The closest match has the last word.
+        return {n: part for one in reversed(matches) for n, part in one.split.items()} or None
 
 
 def configure(
