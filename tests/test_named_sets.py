@@ -9,6 +9,7 @@ import sys
 import tarfile
 from collections import Counter, defaultdict
 from functools import cache
+from pathlib import Path
 from urllib.request import ProxyHandler, build_opener
 
 import numpy as np
@@ -22,7 +23,7 @@ from uapml_ext.data import load_set, load_sets
 from uapml_ext.data.named import downloads, quickdraw, splits
 from uapml_ext.data.named.pickles import as_array, read_pickle
 from uapml_ext.data.named.remotes import PUBLISHED, QUICKDRAW
-from uapml_ext.data.spelling import portable
+from uapml_ext.data.spelling import Spelling
 
 datasets = pytest.importorskip("torchvision.datasets")
 pytest.importorskip("scipy")
@@ -334,16 +335,17 @@ def test_a_run_on_names_resumes_and_evaluates_beside_folders_of_those_names(tmp_
     interrupted_train(3, "ovd+rotations", "ovd", image_size=16)
     (tmp_path / "dtd").mkdir()
     assert quick_train("ovd+rotations", "ovd", resume=True).history[-1].iteration == 6
-    assert portable("ovd") == "ovd="
+    assert str(Spelling.of("ovd")) == "ovd="
     tested = quick_evaluate("ovd", episodes=3).protocol["classes"]
     assert tested == {f"{name}+rotations": 12 for name in ("omniglot", "flowers", "dtd")}
-    assert portable("dtd") == str(tmp_path / "dtd")
+    assert str(Spelling.of("dtd")) == str(tmp_path / "dtd")
 
 
 @pytest.mark.parametrize(
     ("source", "message"),
     [
         ("omniglott", "does not exist; .* or one of omniglot, "),
+        (Path("./dtd"), "dtd does not exist"),
         ("", "empty string"),
         ("mini-imagenet", "give your copy as mini-imagenet=FOLDER"),
         ("uapml-mixture", "needs your copy of miniImageNet"),

@@ -32,7 +32,8 @@ class Spelling:
             return cls(None, _absolute(text))
         rotations, text = text.endswith(ROTATIONS), text.removesuffix(ROTATIONS)
         name, _, place = text.removesuffix(MINI).partition("=")
-        if name not in NAMES or _is_data(text):
+        # Path("./flowers") prints as a name, and a missing folder must not become a download.
+        if not isinstance(source, str) or name not in NAMES or _is_data(text):
             return cls(None, _absolute(text), rotations=rotations)
         if text.endswith(MINI) and name not in _WITH_MINI:
             raise UapmlError(f"{name} has no {MINI}; only {', '.join(_WITH_MINI)} do")
@@ -53,11 +54,6 @@ class Spelling:
         # With its "=", a name is never taken for a folder that happens to be called the same.
         named = f"{self.name}=" if self.name else ""
         return f"{named}{self.path or ''}{MINI * self.mini}{ROTATIONS * self.rotations}"
-
-
-def portable(source: str | os.PathLike[str]) -> str:
-    """A spelling that means the same data set from any working folder."""
-    return str(Spelling.of(source))
 
 
 def _absolute(text: str) -> Path:
