@@ -67,6 +67,7 @@ def test_the_pictures_show_the_runs_own_figures(tmp_path, drawn):
     [
         ({"method": "protonet", "val_episodes": 0}, ["learning"]),
         ({"prompt_size": 0}, ["learning"]),
+        ({"ways": 8, "val_ways": 3}, ["learning", "posterior", "prompts"]),
         ({"bayes": False, "prompt_size": 1, "prompt_lr": 0}, ["learning", "prompts"]),
     ],
 )

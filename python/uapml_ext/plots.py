@@ -74,6 +74,8 @@ def plot_run(
     if head.settings.bayes:
         write("posterior", posterior(head))
     mixture = config.mixture(data, progress) if data else config.own_mixture(None, progress)
+    # A run may train on more ways than its held-out classes can fill.
+    settings = replace(settings, ways=config.settings.val_ways, shots=config.settings.val_shots)
     sampler = sampler_for(mixture, filled_in(settings, config.settings))
     prompts = adapted_prompts(model, head, sampler, episodes, where, progress)
     write("prompts", prompt_map(prompts, head.mu.detach().cpu().numpy(), mixture.names, split))
