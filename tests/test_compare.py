@@ -146,6 +146,10 @@ def test_comparisons_can_share_runs_and_results(whole, tmp_path, steps):
     assert figures(found) == figures(whole)
     with pytest.raises(UapmlError, match="name that folder as store"):
         compare(tmp_path)
+    with pytest.raises(UapmlError, match="misspelt does not exist"):
+        compare(tmp_path, store=tmp_path / "misspelt")
+    with pytest.raises(UapmlError, match="leave store out, or move"):
+        compare(whole.folder, store=tmp_path)
     assert not steps
 
 
@@ -155,6 +159,17 @@ def test_intervals_over_episodes_and_over_seeds():
     assert Estimate.of(np.ones((1, 3))).seed_ci95 is None
     quantiles = [student_975(freedom) for freedom in (2, 3, 4, 9, 1000)]
     assert quantiles == pytest.approx([4.303, 3.182, 2.776, 2.262, 1.962], abs=0.005)
+
+
+def test_the_gap_between_data_sets_does_not_widen_the_interval(whole):
+    row = whole.rows["uapml"]
+    alone = quick_evaluate(row.runs[0], SETS, episodes=12)
+    for overall, each in (
+        (row.accuracy[None], [row.accuracy[name] for name in whole.data_sets]),
+        (alone, alone.data_sets.values()),
+    ):
+        assert overall.ci95 == pytest.approx(np.hypot(*(one.ci95 for one in each)) / 2)
+    assert Estimate.of(np.array([[0.1, 0.9] * 3]), 2).ci95 == pytest.approx(0)
 
 
 def test_names_stay_text_and_both_tables_hold_the_figures(whole):
@@ -191,7 +206,10 @@ def test_an_interrupted_and_extended_comparison_equals_a_whole_one(whole, tmp_pa
             compare(tmp_path, ROWS[0], seeds=[0, 1])
     assert "| uapml  |     1 |" in tables(tmp_path)[0]
     steps.clear()
-    assert compare(tmp_path, ROWS[1]).rows["frozen"].seeds == [0, 1]
+    assert compare(tmp_path, ROWS[1], image_size=None, test_ways=None).rows["frozen"].seeds == [
+        0,
+        1,
+    ]
     assert steps == [2, 3]
     assert figures(compare(tmp_path, ROWS)) == figures(whole)
 
@@ -243,7 +261,7 @@ def test_timing_embeds_afresh_and_leaves_the_runs_alone(copy, monkeypatch):
         return embed(model, images)
 
     monkeypatch.setattr(METHODS["uapml"], "embed", watched)
-    compare(copy, timing="again", drop=[MARKUP])
+    compare(copy, timing="again", drop=MARKUP)
     # Twice each: the 9 images of one task for both rows, and two tasks for the run that they share.
     assert sorted(seen) == [(False, 9)] * 4 + [(True, 18)] * 2
     assert [contents(run) for run in runs] == before
@@ -272,9 +290,11 @@ def test_a_row_that_diverges_stops_no_other(tmp_path, capsys):
     assert out == tables(tmp_path / "out")[0]
     assert "wild failed with seed 0: training diverged" in out
     assert "±" in out.splitlines()[5]
-    status, out, _ = call("--drop", "wild")
-    assert status == 0
-    assert "wild" not in out
+    # The first command with the remedy added, and then one that can be repeated
+    for rows in (["--method", "wild: uapml lr=1e30", "--method", "uapml"], []):
+        status, out, _ = call(*rows, "--drop", "wild")
+        assert status == 0
+        assert "wild" not in out
 
 
 @pytest.mark.parametrize(

@@ -41,7 +41,8 @@ def test_batched_evaluation_equals_one_episode_at_a_time(run, monkeypatch, sampl
     monkeypatch.setattr(scoring, "_PIXELS_AT_ONCE", 11 * 16 * 16)
     result = quick_evaluate(run, SETS)
     assert result.accuracy == pytest.approx(np.mean(expected))
-    assert result.ci95 == pytest.approx(1.96 * np.std(expected, ddof=1) / 40**0.5)
+    within = np.reshape(expected, (20, 2)).var(0, ddof=1).mean()
+    assert result.ci95 == pytest.approx(1.96 * (within / 40) ** 0.5)
     assert result.data_sets["colour"].accuracy == pytest.approx(np.mean(expected[1::2]))
 
 

@@ -21,7 +21,10 @@ app = typer.Typer(
 
 Data = Annotated[
     list[str] | None,
-    typer.Option(metavar="SET", help="A folder, zip or .npz of labelled images; repeat to mix."),
+    typer.Option(
+        metavar="SET",
+        help="A folder, zip, .npz or name such as omniglot, with any +rotations; repeat to mix.",
+    ),
 ]
 Device = Annotated[str, typer.Option(help="cpu, cuda, cuda:1, mps, or auto for CUDA if present.")]
 Graph = Annotated[bool, typer.Option(help="On a GPU, replay the step as a CUDA graph.")]

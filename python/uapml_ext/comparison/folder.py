@@ -8,6 +8,7 @@ from pathlib import Path
 
 from uapml_ext.comparison.plan import Plan
 from uapml_ext.comparison.timing import Times
+from uapml_ext.errors import UapmlError
 from uapml_ext.training import files
 from uapml_ext.training.run import Run
 
@@ -32,6 +33,7 @@ class Folder:
     def __init__(self, path: str | os.PathLike[str], store: str | os.PathLike[str] | None) -> None:
         self.path = Path(path).expanduser()
         self._store = self.path if store is None else Path(store).expanduser()
+        self.has_store = self._store.resolve() != self.path.resolve()
         self._plan_path, self._times_path = self.path / "comparison.json", self.path / "times.json"
 
     def plan(self) -> Plan | None:
@@ -42,7 +44,22 @@ class Folder:
         with files.reading_json(self._plan_path) as saved:
             return Plan.from_saved(saved)
 
+    def check_store(self, saved: Plan) -> None:
+        """Refuse a store in which everything would be trained again."""
+        own = (self.path / "results").exists()
+        if saved.has_store and not (self._store.is_dir() if self.has_store else own):
+            raise UapmlError(
+                f"{self.path} keeps its runs and results elsewhere; name that folder as store"
+                + (f", since {self._store} does not exist" if self.has_store else "")
+            )
+        if self.has_store and not saved.has_store and own:
+            raise UapmlError(
+                f"{self.path} holds its own runs and results; leave store out, or move runs/ and "
+                f"results/ into {self._store}"
+            )
+
     def save_plan(self, plan: Plan) -> None:
+        self._store.mkdir(parents=True, exist_ok=True)
         files.write_json(self._plan_path, asdict(plan))
 
     def run(self, name: str) -> Run:

@@ -35,6 +35,7 @@ class Plan:
     against: str | None = None
     time_against: str | None = None
     has_store: bool = False  # Its place is not saved: no file decides where we write.
+    dropped: tuple[str, ...] = ()  # labels, so that the command that dropped them can be repeated
 
     @classmethod
     def begin(
@@ -78,6 +79,7 @@ class Plan:
             saved["against"],
             saved["time_against"],
             bool(saved.get("has_store")),
+            tuple(map(str, saved.get("dropped", ()))),
         )
         # What has the wrong form fails now, while the file can be named.
         labels = [row.label for row in plan.rows]
@@ -111,11 +113,12 @@ class Plan:
         protocol = asdict(self.protocol)
         saved = self.shared | {name: protocol[spec.name] for name, spec in protocol_specs().items()}
         check_known("setting", given, [*saved, *shared_specs(), *_method_settings()])
+        filled = ["image_size", *protocol_specs()]  # The plan stores what None came to mean.
         differences = [
             f"{name} is {value!r} but the comparison "
             + (f"has {saved[name]!r}" if name in saved else "leaves it to each recipe")
             for name, value in given.items()
-            if value != saved.get(name)
+            if value != saved.get(name) and not (value is None and name in filled)
         ]
         if differences:
             raise UapmlError(
@@ -133,16 +136,16 @@ class Plan:
     ) -> Self:
         """This plan without the dropped rows, and with any new rows and seeds."""
         rows = {row.label: row for row in self.rows}
-        check_known("row", drop, rows)
+        check_known("row", drop, [*rows, *self.dropped, *(entry.label for entry in entries)])
         rows = {label: row for label, row in rows.items() if label not in drop}
-        for entry in entries:
+        for entry in (entry for entry in entries if entry.label not in drop):
             with naming(entry.label):
                 if entry.label not in rows:
                     rows[entry.label] = entry.resolved(self.shared, self.test)
                 elif (old := rows[entry.label].entry) != entry:
                     raise UapmlError(
                         f"this label already stands for {old.method} with "
-                        f"{old.changes or 'no changes'}; choose another label, or drop that row"
+                        f"{old.changes or 'no changes'}; choose another label, or drop it first"
                     )
         if not rows:
             raise UapmlError("no row would be left; drop fewer, or name a method")
@@ -151,6 +154,7 @@ class Plan:
         return replace(
             self,
             rows=list(rows.values()),
+            dropped=tuple(sorted({*self.dropped, *drop})),
             seeds=list(dict.fromkeys([*self.seeds, *seeds])) or [0],
             against=against or (self.against if self.against in rows else None),
             time_against=time_against or (self.time_against if self.time_against in rows else None),

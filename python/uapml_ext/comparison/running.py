@@ -38,7 +38,7 @@ def compare(
     seeds: Sequence[int] = (),
     against: str | None = None,
     time_against: str | None = None,
-    drop: Sequence[str] = (),
+    drop: str | Sequence[str] = (),
     train: bool = True,
     timing: Literal["auto", "again", "off"] = "auto",
     store: str | os.PathLike[str] | None = None,
@@ -59,7 +59,7 @@ def compare(
         seeds: Of the weights, training episodes and noise; 0 by default.
         against: The label of the row that differences are taken from; by default the first.
         time_against: That of the row that times are divided by; by default MAML, else the first.
-        drop: Labels of rows to take out. Their runs and results stay on disk.
+        drop: Labels of rows to take out, even if `methods` has them. Their files stay on disk.
         train: False writes the tables from the results that exist.
         timing: "auto" times all rows if any has no time yet; "again" does so in any case.
         store: Where to keep runs and results, if not in `out`. Comparisons can share it.
@@ -72,21 +72,18 @@ def compare(
     check_known("timing", [timing], ("auto", "again", "off"))
     if "seed" in given:
         raise UapmlError("a comparison has several seeds; give them as seeds, or test_seed")
-    entries = [Entry.parse(text) for text in ([methods] if isinstance(methods, str) else methods)]
+    entries = [Entry.parse(text) for text in _several(methods)]
     folder, where, mixture = Folder(out, store), pick_device(device), None
     if saved := folder.plan():
         saved.check_settings(given)
-        if saved.has_store and store is None:
-            raise UapmlError(
-                f"{folder.path} keeps its runs and results elsewhere; name that folder as store"
-            )
+        folder.check_store(saved)
         plan = saved
     elif not entries:
         raise UapmlError(f"{folder.path} holds no comparison; name the data and methods for one")
     else:
         plan, mixture = Plan.begin(data or [], entries, given, progress)
-    plan = plan.changed(entries, seeds, drop, against, time_against)
-    plan = replace(plan, has_store=store is not None)
+    plan = plan.changed(entries, seeds, _several(drop), against, time_against)
+    plan = replace(plan, has_store=folder.has_store)
 
     # Seed by seed, so that an interrupted comparison has whole rounds.
     jobs = [(row, seed) for seed in plan.seeds for row in plan.rows]
@@ -116,6 +113,10 @@ def compare(
                 comparison = _write_tables(plan, folder)
             _draw(comparison)
     return comparison
+
+
+def _several(texts: str | Sequence[str]) -> Sequence[str]:
+    return [texts] if isinstance(texts, str) else texts
 
 
 class _Bench:
@@ -202,7 +203,8 @@ class _Bench:
             progress=self.progress,
             rows=rows,
         )
-        self.progress.console.print(f"{self.protocol.split} {Score.of(accuracies)}")
+        score = Score.of(accuracies, len(self.mixture.sets))
+        self.progress.console.print(f"{self.protocol.split} {score}")
         correct = np.rint(accuracies * self.plan.queries).astype(int).tolist()
         return Result(correct, device, model.batch_norm, iteration)
 

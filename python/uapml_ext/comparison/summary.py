@@ -26,9 +26,9 @@ class Estimate:
     seed_ci95: float | None  # over seeds, on these episodes; None with one seed
 
     @classmethod
-    def of(cls, values: NDArray[np.float64]) -> Self:
+    def of(cls, values: NDArray[np.float64], sets: int = 1) -> Self:
         """From [seeds, episodes]. Seeds share their episodes, so they add no episodes."""
-        score, seeds, spread = Score.of(values.mean(0)), len(values), None
+        score, seeds, spread = Score.of(values.mean(0), sets), len(values), None
         if seeds > 1:
             spread = float(student_975(seeds - 1) * values.mean(1).std(ddof=1) / math.sqrt(seeds))
         return cls(score.accuracy, score.ci95, spread)
@@ -141,5 +141,5 @@ def _estimates(values: BySeed, names: Sequence[str]) -> dict[str | None, Estimat
     if not values:
         return {}
     table = np.stack(list(values.values()))
-    parts = [*by_set(table, names).items(), (None, table)]
-    return {name: Estimate.of(part) for name, part in parts}
+    each = {name: Estimate.of(part) for name, part in by_set(table, names).items()}
+    return dict([*each.items(), (None, Estimate.of(table, len(names)))])

@@ -61,7 +61,7 @@ def evaluate(
             rows=cached_features(model.backbone, mixture, where, shown) if cached else None,
         )
     return Evaluation(
-        **asdict(Score.of(accuracies)),
+        **asdict(Score.of(accuracies, len(mixture.sets))),
         data_sets={name: Score.of(own) for name, own in by_set(accuracies, mixture.names).items()},
         protocol={
             **asdict(settings),

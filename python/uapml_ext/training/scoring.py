@@ -34,10 +34,14 @@ class Score:
     episodes: int
 
     @classmethod
-    def of(cls, accuracies: NDArray[np.float64]) -> Self:
+    def of(cls, accuracies: NDArray[np.float64], sets: int = 1) -> Self:
+        """Data sets take turns and are not drawn, so only the spread within each is noise."""
         count = len(accuracies)
-        # One episode says nothing of the spread.
-        ci95 = 1.96 * accuracies.std(ddof=1) / math.sqrt(count) if count > 1 else 1.0
+        ci95 = 1.0  # One episode a set says nothing of the spread.
+        if count > sets:
+            parts = (accuracies[first::sets] for first in range(sets))
+            variance = sum(len(part) * part.var() for part in parts) / (count - sets)
+            ci95 = 1.96 * math.sqrt(variance / count)
         return cls(float(accuracies.mean()), float(ci95), count)
 
     def __str__(self) -> str:

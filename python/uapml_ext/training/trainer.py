@@ -231,4 +231,4 @@ class Trainer:
             rows=self._rows,
         )
         self.model.train()
-        return Score.of(accuracies)
+        return Score.of(accuracies, len(self.validation.mixture.sets))
