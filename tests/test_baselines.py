@@ -199,7 +199,9 @@ def test_the_step_can_be_captured(name, monkeypatch, narrow):
     """Fake tensors have no values, so a step that read one on the host would raise."""
     monkeypatch.setattr(feed, "_room", lambda _: 2**30)
     given = {"method": name, "ways": 3, "queries": 1, "tasks": 2}
-    given |= {} if name == "protonet" else {"inner_steps": 1}
+    # Tasks adapt together, as they do on a GPU.
+    quick, own = {"inner_steps": 1, "tasks_at_once": 2}, METHODS[name].settings_type.specs()
+    given |= {key: value for key, value in quick.items() if key in own}
     trainer = Trainer(*configure(DATA, given, False), Ranks(torch.device("cpu")))
     trainer.prepare(bars(False))
     assert trainer.model.capturable
