@@ -33,6 +33,7 @@ SAVED_AS = {
     "grey alpha.png": (ink_on_transparent("LA"), {}),
     "alpha [1].png": (ink_on_transparent("RGBA"), {}),
     "16-bit.png": (Image.fromarray(RAMP.astype(np.uint16) * 257), {}),
+    "bytes-in-32-bits.tiff": (Image.fromarray(RAMP.astype(np.int32)), {}),
     "16-bit.tiff": (Image.fromarray(RAMP.astype(np.uint16) * 257), {}),
     "float.tif": (Image.fromarray(RAMP / np.float32(255)), {}),
     "cmyk.jpg": (CLEAN.convert("CMYK"), {"quality": 98}),

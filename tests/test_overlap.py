@@ -128,3 +128,17 @@ def test_a_set_that_joins_the_runs_sets_keeps_all_their_splits(tmp_path):
     assert (
         config.mixture(joined, False).sets[0].split == config.data[0].split | config.data[1].split
     )
+
+
+def test_one_set_that_holds_a_class_twice_across_its_splits_is_refused():
+    data = patterns().with_split(0)
+    first, twin, held_out = (
+        data.labels == number
+        for number in (*np.flatnonzero(np.array(data.class_split) == "train")[:2],
+                       data.class_split.index("test"))
+    )  # fmt: skip
+    data.images[twin] = data.images[first]
+    assert split_together([data], 0, 0, False)[0].class_split == data.class_split
+    data.images[held_out] = data.images[first] = 255 - data.images[first]
+    with pytest.raises(UapmlError, match=r"train class .* has the images of test class"):
+        split_together([data], 0, 0, False)

@@ -1,7 +1,8 @@
-"""Splitting the sets of a mixture so that none tests on a class that another trains on."""
+"""Splitting data sets so that no class is tested under one name and trained under another."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain, combinations, product
 
 from uapml_ext.data.image_set import SPLIT_NAMES, SPLITS, ImageSet
 from uapml_ext.errors import UapmlError
@@ -9,6 +10,8 @@ from uapml_ext.progress import bars
 
 # Two classes are one if this share of the smaller is in the other. Stray duplicates are fewer.
 _SHARED = 0.1
+
+Owners = dict[int, list[str]]  # the classes that hold an image, by a hash of its pixels
 
 
 def split_together(
@@ -22,8 +25,6 @@ def split_together(
     for data in sets:
         _check_whole_classes(data.upright)
     done = {n: data.with_split(seed, min_held_out=min_held_out) for n, data in enumerate(sets)}
-    if len(sets) == 1:
-        return [done[0]]
     owners = [_owners(data.upright) for data in sets]
     pools = [_left_to_seed(data.upright, done[n].upright) for n, data in enumerate(sets)]
     # The parts that the seed fills: all, or val for a set without one, or those of min_held_out.
@@ -39,6 +40,7 @@ def split_together(
         fixed = {n: part for n, part in fixed.items() if n in drawn and part in parts[number]}
         done[number] = data.with_split(seed, _swapped(drawn, fixed))
         split = done[number].upright.split
+        _check_no_copies(data.name, owners[number], split)
         for other, theirs in splits.items():
             for mine, its in copies[other]:
                 if split[mine] != theirs[its]:
@@ -76,28 +78,47 @@ def _check_whole_classes(data: ImageSet) -> None:
             )
 
 
+def _check_no_copies(name: str, owners: Owners, split: Mapping[str, str]) -> None:
+    """Refuse a class that one set holds twice, under names in different splits."""
+    by_split = [
+        {
+            key: own
+            for key, names in owners.items()
+            if (own := [n for n in names if split[n] == part])
+        }
+        for part in SPLITS
+    ]
+    for first, second in combinations(by_split, 2):
+        for one, other in _copies(first, second):
+            raise UapmlError(
+                f"{name}: {split[one]} class {one!r} has the images of {split[other]} class "
+                f"{other!r}; remove one, or merge them"
+            )
+
+
 def _left_to_seed(given: ImageSet, drawn: ImageSet) -> dict[str, str]:
     """Where the classes went that the set does not hold out itself."""
     split = given.split
     return {name: part for name, part in drawn.split.items() if split.get(name, "train") == "train"}
 
 
-def _owners(data: ImageSet) -> dict[int, str]:
-    """The class of each image, by a hash of its pixels. One in several classes tells nothing."""
-    owners: dict[int, str] = {}
-    common, names, colour = set(), data.class_names, data.images.shape[3] == 3
+def _owners(data: ImageSet) -> Owners:
+    """An image in more than two classes, such as a blank, tells nothing and is left out."""
+    owners: Owners = {}
+    names, colour = data.class_names, data.images.shape[3] == 3
     for image, label in zip(data.images, data.labels.tolist(), strict=True):
         # A grey image has three channels in a set that has colour elsewhere.
-        key, name = hash(image.tobytes() if colour else image.repeat(3).tobytes()), names[label]
-        if owners.setdefault(key, name) != name:
-            common.add(key)
-    return {key: name for key, name in owners.items() if key not in common}
+        holders = owners.setdefault(hash((image if colour else image.repeat(3)).tobytes()), [])
+        if len(holders) < 3 and names[label] not in holders:
+            holders.append(names[label])
+    return {key: holders for key, holders in owners.items() if len(holders) < 3}
 
 
-def _copies(first: dict[int, str], second: dict[int, str]) -> list[tuple[str, str]]:
+def _copies(first: Owners, second: Owners) -> list[tuple[str, str]]:
     """The pairs of classes that hold the same images."""
-    shared = Counter((first[key], second[key]) for key in first.keys() & second.keys())
-    mine, theirs = Counter(first.values()), Counter(second.values())
+    keys = first.keys() & second.keys()
+    shared = Counter(pair for key in keys for pair in product(first[key], second[key]))
+    mine, theirs = (Counter(chain.from_iterable(side.values())) for side in (first, second))
     sizes = {pair: min(mine[pair[0]], theirs[pair[1]]) for pair in shared}
     return sorted(p for p, size in sizes.items() if shared[p] >= max(_SHARED * size, min(size, 2)))
 

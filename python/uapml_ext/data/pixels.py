@@ -43,7 +43,8 @@ def to_pixels(
     image.draft(None, (least, least))
     image.load()
     profile = image.info.get("icc_profile") if decoding > 1 else None
-    image = _opaque(_eight_bits(_upright(image)), decoding)
+    wide = image.mode == "I" and image.format != "PPM" and decoding > 1  # a PGM's are 16 bits
+    image = _opaque(_eight_bits(_upright(image), wide), decoding)
     mode = "L" if image.mode in ("1", "L") else "RGB"
     to_srgb = _to_srgb(profile, "CMYK" if image.mode == "CMYK" else mode) if profile else None
     if image.mode != mode and not (to_srgb and image.mode == "CMYK"):
@@ -66,11 +67,13 @@ def _upright(image: Image.Image) -> Image.Image:
     return image if turn is None else image.transpose(turn)
 
 
-def _eight_bits(image: Image.Image) -> Image.Image:
+def _eight_bits(image: Image.Image, wide: bool) -> Image.Image:
     if not image.mode.startswith("I") and image.mode != "F":
         return image
     # Pillow's own conversion would clip these at 255.
     values, top = np.asarray(image), 1 if image.mode == "F" else 65535
+    if wide and values.max() <= 255:  # bytes that were saved as 32-bit integers
+        top = 255
     if not 0 <= values.min() <= values.max() <= top:
         raise ValueError(f"its values are outside 0 to {top}")
     return Image.fromarray(np.rint(values * (255 / top)).astype(np.uint8))

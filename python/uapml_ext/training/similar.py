@@ -55,7 +55,7 @@ def similar_tasks(
     settings, saved, where = SimilarSettings(**given), Run(run), pick_device(device)
     config = saved.config()
     model = saved.open(config, settings.checkpoint, where)[0]
-    data = load_set(task, config.settings.image_size, progress=progress)
+    data = load_set(task, config.settings.image_size, progress=progress, decoding=config.decoding)
     present, labels = np.unique(data.labels, return_inverse=True)
     if len(present) < 2:
         raise UapmlError(f"{data.path or data.name} has one class; a task needs at least two")
