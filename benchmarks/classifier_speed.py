@@ -83,7 +83,7 @@ def _time_predict(paths: list[Path], backbone: str, device: str, seconds: float)
     where = pick_device(device)
     ours = FewShotClassifier(backbone, image_size=SIZE, device=device, progress=False)
     ours.fit(paths[:2], [0, 1])
-    sized = {"img_size": SIZE} if "vit" in backbone else {}
+    sized: dict[str, Any] = {"img_size": SIZE} if "vit" in backbone else {}
     network: Any = timm.create_model(backbone, pretrained=True, num_classes=0, **sized)
     network = network.to(where).eval()
     mean, deviation = (

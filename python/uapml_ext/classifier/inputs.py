@@ -190,7 +190,7 @@ def _items(X: Any) -> Iterable[Any]:
         return [X]
     if not isinstance(X, Iterable) or isinstance(X, bytes | set | frozenset | dict):
         raise UapmlError(f"X is a {type(X).__name__}; expected a list of {_KINDS}")
-    shape = getattr(X, "shape", ())
+    shape: Sequence[int] = getattr(X, "shape", ())
     if len(shape) == 3 and shape[2] <= 4:
         raise UapmlError(f"X has shape {tuple(shape)}, that of one image; put it in a list")
     return X

@@ -124,7 +124,7 @@ def _whiten(
     else:
         checked = residuals[checks]
         solved, leverage = solve(gram, means, checked)
-        whitened, along = shrinkage * solved, dots(checked, solved)
+        whitened, along = np.float32(shrinkage) * solved, dots(checked, solved)
 
     # Leaving an example out takes n / (n - 1) r r' from the scatter, which Sherman and Morrison's
     # formula carries into P, and r / (n - 1) from its class's mean.

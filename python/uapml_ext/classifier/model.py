@@ -19,7 +19,7 @@ from uapml_ext.errors import UapmlError
 from uapml_ext.reference.arguments import without_autocast
 
 _CPU = torch.device("cpu")
-_TYPES = {"labels": np.int64, "moments": np.float64, "scale": np.float64}
+_TYPES = {"labels": "int64", "moments": "float64", "scale": "float64"}
 
 
 @dataclass
@@ -103,7 +103,7 @@ class Model:
             head = LinearHead(**own)
             shapes |= {"weight": (ways, width), "bias": (ways,), "centre": (width,)}
         for name, array in (own | familiar).items():
-            expected = shapes[name], _TYPES.get(name, np.float32)
+            expected = shapes[name], np.dtype(_TYPES.get(name, "float32"))
             if (array.shape, array.dtype) != expected or not np.isfinite(array).all():
                 raise ValueError(f"its {name} is not finite, or of another shape or type")
         return cls(classes, head, familiarity, encoder)

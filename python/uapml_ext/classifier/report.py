@@ -67,7 +67,7 @@ def cross_validated(
     doubts = []
     for held in masks:
         for number, row in zip(np.flatnonzero(held).tolist(), probabilities(held), strict=True):
-            own, best = labels[number], row.argmax()
+            own, best = int(labels[number]), int(row.argmax())
             doubts.append(Doubt(number, name(number), classes[own], float(row[own]), classes[best]))
     doubts.sort(key=lambda doubt: (doubt.label == doubt.predicted, doubt.probability))
     mistakes = Counter((d.label, d.predicted) for d in doubts if d.label != d.predicted)
@@ -77,7 +77,7 @@ def cross_validated(
         _wilson(accuracy, len(doubts)),
         len(doubts),
         len(masks),
-        tuple(classes[c] for c in np.flatnonzero(np.bincount(labels) == 1)),
+        tuple(classes[c] for c in np.flatnonzero(np.bincount(labels) == 1).tolist()),
         tuple(Confusion(*pair, count) for pair, count in mistakes.most_common()),
         tuple(doubts[: min(max(mistakes.total(), _FEWEST_DOUBTFUL), _MOST_DOUBTFUL)]),
     )
