@@ -45,6 +45,7 @@ def altered(source, folder, change):
     with safe_open(source / FILE, "pt") as file:
         notes = json.loads(file.metadata()["uapml"])
     tensors = load_file(source / FILE)
+    notes.pop("crc32", None)  # Or only the checksum would be tested.
     change(notes, tensors)
     save_file(tensors, folder / FILE, {"uapml": json.dumps(notes)})
     return folder

@@ -33,7 +33,7 @@ def embed_batches(
         task = progress.add_task("Embedding", total=total)
         while batch := list(islice(images, size * -(-least // size))):
             read = [image for _, image in batch if not isinstance(image, UapmlError)]
-            parts = [np.empty((0, *encoder.shape), np.float32)]
+            parts = [np.empty((0, encoder.width), np.float32)]
             parts += [encoder(read[start : start + size]) for start in range(0, len(read), size)]
             errors = {i: str(x) for i, (_, x) in enumerate(batch) if isinstance(x, UapmlError)}
             progress.advance(task, len(batch))
@@ -59,4 +59,4 @@ def embed_all(
             f"cannot read {len(failures)} of the images; remove or convert them:\n  "
             + "\n  ".join(failures[:_NAMED_FAILURES])
         )
-    return np.concatenate([np.empty((0, *encoder.shape), np.float32), *parts])
+    return np.concatenate([np.empty((0, encoder.width), np.float32), *parts])

@@ -25,7 +25,6 @@ from uapml_ext.methods import Method
 from uapml_ext.reference.arguments import without_autocast
 from uapml_ext.training.config import RunConfig
 from uapml_ext.training.run import Run
-from uapml_ext.training.runtime import seeded
 
 DEFAULT_BACKBONE = "vit_small_patch14_dinov2.lvd142m"
 
@@ -36,7 +35,6 @@ _LARGEST_SIZE = 1024
 # On a CPU, a batch that outgrows the caches is slower: by 13% an image, for 8 of 224 px.
 _PIXELS_A_THREAD, _PIXELS_ON_A_GPU = 2**15, 2**21
 _LARGEST_BATCH = 64
-_CPU = torch.device("cpu")
 
 
 class Encoder:
@@ -47,18 +45,16 @@ class Encoder:
         network: nn.Module,
         backbone: str,
         image_size: int,
+        width: int,
         device: torch.device,
         config: RunConfig | None = None,
     ) -> None:
         self.network = network.to(device).eval().requires_grad_(False)
-        self.backbone, self.image_size, self.device = backbone, image_size, device
-        self.config, self.channels = config, config.channels if config else 3
-        pixels = _PIXELS_A_THREAD * torch.get_num_threads() if device == _CPU else _PIXELS_ON_A_GPU
+        self.backbone, self.image_size, self.width = backbone, image_size, width
+        self.device, self.config, self.channels = device, config, config.channels if config else 3
+        pixels = _PIXELS_A_THREAD * torch.get_num_threads()
+        pixels = pixels if device.type == "cpu" else _PIXELS_ON_A_GPU
         self.batch_size = min(max(pixels // image_size**2, 1), _LARGEST_BATCH)
-        with torch.no_grad():
-            self.shape = self._embed(
-                torch.zeros(1, self.channels, image_size, image_size, device=device)
-            ).shape[1:]
 
     @classmethod
     def pretrained(cls, name: str | None, image_size: int | None, device: torch.device) -> Self:
@@ -70,9 +66,9 @@ class Encoder:
             )
         check_name(name, [])
         size = _checked_size(default_size(name) if image_size is None else image_size)
-        with seeded(_CPU, 0):  # Leaves the caller's random state as it was.
-            network = build_backbone(name, 3, size)[0]
-        return cls(network, standalone(name), size, device)
+        with torch.random.fork_rng([]):  # Leaves the caller's random state as it was.
+            network, width = build_backbone(name, 3, size)
+        return cls(network, standalone(name), size, width, device)
 
     @classmethod
     def of_run(cls, folder: str | os.PathLike[str], device: torch.device) -> Self:
@@ -80,19 +76,11 @@ class Encoder:
         config = run.config()
         if "sample_at_test" in config.method_settings.specs():
             config = config.for_test({"sample_at_test": False})
-        model, settings = run.open(config, "best", device)[0], config.settings
-        name = (
-            settings.backbone if settings.backbone in BACKBONES else standalone(settings.backbone)
-        )
-        config = replace(config, settings=replace(settings, backbone=name), data=())
-        encoder = cls(model, name, _checked_size(settings.image_size), device, config)
-        if len(encoder.shape) != 1:
-            raise UapmlError(
-                f"{run.folder} holds {settings.method}, which adapts its backbone to each task, so "
-                "a model would have to keep the photos; fit from a run whose backbone stays fixed, "
-                "such as uapml or protonet"
-            )
-        return encoder
+        model, name = run.open(config, "best", torch.device("cpu"))[0], config.settings.backbone
+        name = name if name in BACKBONES else standalone(name)
+        config = replace(config, settings=replace(config.settings, backbone=name), data=())
+        size = _checked_size(config.settings.image_size)
+        return cls(model, name, size, _width(model, config, size), device, config)
 
     @classmethod
     def restored(
@@ -104,17 +92,18 @@ class Encoder:
         name, size = named["backbone"], _checked_size(named["image_size"])
         if name not in BACKBONES and not is_standalone(name):
             raise ValueError("its backbone is a place to fetch from, not a description")
-        with seeded(_CPU, 0):
-            network = (
-                config.build(weights=False)
-                if config
-                else build_backbone(name, 3, size, weights=False)[0]
-            )
+        network: nn.Module
+        with torch.random.fork_rng([]):
+            if config:
+                network = config.build(weights=False).eval()
+                width = _width(network, config, size)
+            else:
+                network, width = build_backbone(name, 3, size, weights=False)
         try:
             network.load_state_dict(weights)
         except RuntimeError as error:
             raise ValueError("its weights do not fit its network") from error
-        return cls(network, name, size, device, config)
+        return cls(network, name, size, width, device, config)
 
     def notes(self) -> dict[str, Any]:
         if self.config:
@@ -127,13 +116,21 @@ class Encoder:
         # Torch picks kernels by shape, so with a fixed one even the rounding ignores the others.
         index = np.arange(self.batch_size).clip(max=len(images) - 1)
         batch = Rows([image[None] for image in images], self.channels).inputs(index, self.device)
-        return self._embed(batch)[: len(images)].float().cpu().numpy()
-
-    def _embed(self, images: Tensor) -> Tensor:
+        embed = self.network.embed if isinstance(self.network, Method) else self.network
         with without_autocast(self.device):
-            return (self.network.embed if isinstance(self.network, Method) else self.network)(
-                images
-            )
+            return embed(batch)[: len(images)].float().cpu().numpy()
+
+
+@torch.no_grad()
+def _width(model: Method, config: RunConfig, size: int) -> int:
+    embedded = model.embed(torch.zeros(1, config.channels, size, size))
+    if embedded.dim() != 2:
+        raise UapmlError(
+            f"the run is of {config.settings.method}, which adapts its backbone to each task, so "
+            "a model would have to keep the photos; fit from a run whose backbone stays fixed, "
+            "such as uapml or protonet"
+        )
+    return embedded.shape[1]
 
 
 def _checked_size(size: Any) -> int:

@@ -15,12 +15,11 @@ from torch import Tensor
 
 from uapml_ext.classifier.encoder import Features
 from uapml_ext.data import load_set
-from uapml_ext.data.folders import ImageFiles, files_in, image_files
+from uapml_ext.data.folders import ImageFiles, files_in, image_files, note_surprises
 from uapml_ext.data.image_set import Indices, Pixels
 from uapml_ext.data.images import LARGEST_FILE, ImageSource, read_images
-from uapml_ext.data.layout import Layout, read_layout, unread_images
+from uapml_ext.data.layout import Layout, read_layout
 from uapml_ext.errors import UapmlError
-from uapml_ext.progress import bars
 
 Read = Iterator[Pixels | UapmlError]
 
@@ -155,9 +154,7 @@ def _read_files(path: Path, layout: Layout, indices: Sequence[int], size: int) -
 def _layout(path: Path, show: bool) -> Layout:
     with ExitStack() as resources:
         files = list(files_in(path, resources, LARGEST_FILE))
-    if unread := unread_images(files):
-        note = f"passing over {len(unread)} images in unread formats, such as {unread[0]!r}"
-        bars(show).console.print(note)
+    note_surprises(path, files, show)
     try:
         return read_layout(str(path), files)
     except UapmlError as error:

@@ -60,7 +60,7 @@ class MetaTrainedHead:
     def _sampling(self) -> Method:
         """The same model, set to draw its prompt."""
         assert self.encoder.config is not None
-        with seeded(torch.device("cpu"), 0):
+        with torch.random.fork_rng([]):
             method = self.encoder.config.for_test({"sample_at_test": True}).build(weights=False)
         method.load_state_dict(self.encoder.network.state_dict(), assign=True)
-        return method.eval()
+        return method.to(self.encoder.device).eval()

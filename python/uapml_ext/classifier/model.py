@@ -33,9 +33,9 @@ class Model:
     def fit(
         cls, features: Features, labels: Indices, classes: NDArray[Any], encoder: Encoder | None
     ) -> Self:
-        if encoder and features.shape[1:] != encoder.shape:
+        if encoder and features.shape[1] != encoder.width:
             raise UapmlError(
-                f"X has {features.shape[1]} features but the network gives {encoder.shape[0]}; "
+                f"X has {features.shape[1]} features but the network gives {encoder.width}; "
                 "pass its own features, or name no backbone or run"
             )
         with without_autocast(_CPU):
@@ -87,7 +87,7 @@ class Model:
         )
         classes, familiarity = np.array(notes["classes"]), Familiarity(**familiar)
         encoder = notes["network"] and Encoder.restored(notes["network"], parts["network"], device)
-        ways, width = len(classes), (encoder.shape if encoder else familiarity.directions.shape)[-1]
+        ways, width = len(classes), encoder.width if encoder else familiarity.directions.shape[1]
         shapes: dict[str, tuple[int, ...]] = {"directions": (ways, width), "moments": (2,)}
         head: LinearHead | MetaTrainedHead
         if encoder and encoder.config:
