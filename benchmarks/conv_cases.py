@@ -37,10 +37,12 @@ class PlainConv4(nn.Module):
         for block in self.blocks:
             x = block.norm(block.conv(x))
             x = max_pool2d(x.relu_(), 2) if self.usual else max_pool2d(x, 2).relu_()
-        return x.flatten(1)
+        return x.flatten(1).float()
 
 
-def _contest(count: int, channels: int, size: int, training: bool, device: torch.device) -> Contest:
+def _contest(
+    count: int, channels: int, size: int, training: bool, narrow: bool, device: torch.device
+) -> Contest:
     ours = Conv4(channels)
     networks: dict[str, Any] = {OURS: ours, "channels-last": PlainConv4(channels, usual=False)}
     networks["channels-last"].load_state_dict(ours.state_dict())
@@ -56,7 +58,8 @@ def _contest(count: int, channels: int, size: int, training: bool, device: torch
         return torch.rand(count, channels, size, size, device=device), upstream
 
     def call(network: nn.Module, given: tuple[Tensor, Tensor]) -> Sequence[Tensor]:
-        with torch.set_grad_enabled(training):
+        autocast = torch.autocast(device.type, torch.bfloat16, narrow, cache_enabled=False)
+        with torch.set_grad_enabled(training), autocast:
             features = network(given[0])
         if not training:
             return [features]
@@ -64,8 +67,9 @@ def _contest(count: int, channels: int, size: int, training: bool, device: torch
 
     contenders = {name: partial(call, network) for name, network in networks.items()}
     # Rounding flips a few ReLUs and pooling winners, each worth up to 1% of a gradient. On a GPU,
-    # cuDNN's TF32 flips more.
-    return Contest(inputs, dict(contenders), tolerance=5e-2 if device.type == "cpu" else 0.2)
+    # TF32 flips more, and bfloat16 more again.
+    tolerance = 0.5 if narrow else 5e-2 if device.type == "cpu" else 0.2
+    return Contest(inputs, dict(contenders), tolerance=tolerance)
 
 
 _SIZES = [
@@ -78,12 +82,16 @@ _SIZES = [
     (1, 1, 28, False),
 ]
 
-CASES = [
-    Case(
-        "Conv4",
-        "{0} x {1} x {2} x {2}".format(*sizes) + ("" if sizes[3] else " eval"),
-        partial(_contest, *sizes),
-        quick=sizes is _SIZES[0],
-    )
-    for sizes in _SIZES
-]
+# The steps of the paper's protocols, which are too long to time on a CPU.
+_GPU_SIZES = [(400, 3, 84, True), (120, 1, 28, True), (800, 3, 32, True)]
+
+
+def _case(sizes: tuple[int, int, int, bool], narrow: bool) -> Case:
+    name = "{0} x {1} x {2} x {2}".format(*sizes) + ("" if sizes[3] else " eval")
+    build = partial(_contest, *sizes, narrow)
+    return Case("Conv4", name + " bfloat16" * narrow, build, quick=sizes is _SIZES[0])
+
+
+CASES = [_case(sizes, False) for sizes in _SIZES]
+GPU_CASES = [_case(sizes, False) for sizes in _GPU_SIZES]
+GPU_CASES += [_case(sizes, True) for sizes in (_SIZES[2], *_GPU_SIZES, _SIZES[5])]

@@ -36,11 +36,12 @@ struct DlExchange {
   int (*current_stream)(std::int32_t device_type, std::int32_t device_id, void** out);
 };
 constexpr int kDlCpu = 1, kDlCuda = 2, kDlPinned = 3;
-constexpr int kDlInt = 0, kDlUnsigned = 1, kDlFloat = 2;
+constexpr int kDlInt = 0, kDlUnsigned = 1, kDlFloat = 2, kDlBfloat = 4;
 
 Argument::Kind kind_of(const DlTensor& t) {
   if (t.type_code == kDlFloat && t.bits == 32) return Argument::Kind::float32;
   if (t.type_code == kDlFloat && t.bits == 64) return Argument::Kind::float64;
+  if (t.type_code == kDlBfloat && t.bits == 16) return Argument::Kind::bfloat16;
   if (t.type_code == kDlInt && t.bits == 64) return Argument::Kind::int64;
   if (t.type_code == kDlUnsigned && t.bits == 8) return Argument::Kind::uint8;
   throw py::type_error("uapml_ext: no kernel takes a tensor of this dtype");

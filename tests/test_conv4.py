@@ -27,6 +27,32 @@ def test_equals_the_usual_order_of_layers(shape, training, device):
     )
 
 
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+@pytest.mark.parametrize("autocast", [None, torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("compiled", [False, True])
+def test_as_accurate_as_plain_layers_at_a_gpus_precisions(autocast, compiled):
+    torch.manual_seed(0)
+    network, images = Conv4(3).cuda(), torch.rand(40, 3, 45, 45, device="cuda")
+    upstream = torch.randn(40, 256, device="cuda")
+
+    def results(network, images, autocast):
+        with torch.autocast("cuda", autocast, enabled=autocast is not None):
+            features = network(images)
+        assert features.dtype is images.dtype
+        gradients = torch.autograd.grad(features, list(network.parameters()), upstream)
+        return features.detach(), torch.cat([x.flatten() for x in gradients])
+
+    plain = copy.deepcopy(network)
+    for block in plain.blocks:
+        block.conv.register_forward_hook(lambda *call: None)
+    exact = results(copy.deepcopy(plain).double(), images.double(), None)
+    if compiled:
+        network = torch.compile(network, fullgraph=True, backend="aot_eager")
+    ours, theirs = results(network, images, autocast), results(plain, images, autocast)
+    for a, b, truth in zip(ours, theirs, exact, strict=True):
+        assert (a - truth).norm() < 2 * (b - truth).norm()
+
+
 def test_small_images_are_refused():
     with pytest.raises(UapmlError, match="image_size to at least 16"):
         Conv4(1)(torch.zeros(2, 1, 15, 28))

@@ -13,197 +13,271 @@ class Algorithm<NormPool<T>> {
   using Stage = typename NormPool<T>::Stage;
 
  public:
+  static constexpr int kThreads = kSweepThreads, kBlocksPerProcessor = 2;
+
   static Work work(const NormPool<T>& p) {
-    const double cost = 20.0 * p.grid.pixels() * p.norm.channels / most(p.bands.items, 1);
-    return {p.stage == Stage::statistics ? 1 : p.bands.items, 1, cost, kUnshared, p.norm.channels};
+    const int C = p.norm.channels;
+    if (p.stage == Stage::statistics || p.stage == Stage::total) {
+      return {slabs(C), 1, 20.0 * p.bands.items * least(C, kSlab), kUnshared};
+    }
+    const int items = p.bands.items * p.parts.value;
+    return {items, 1, 20.0 * p.grid.pixels() * C / most(items, 1), kUnshared};
   }
 
   UAPML_INLINE Algorithm(const NormPool<T>& problem, int, Arena& arena)
-      : p(problem), C(p.norm.channels), cells_(p.grid.width / 2), vectors_(arena.matrix<T>(3, C)) {}
+      : p(problem), C(p.norm.channels), channels_(2, 6, C, arena) {}
 
   template <class Team>
-  UAPML_KERNEL void run(Team& team, int item, int) const {
-    switch (p.stage) {
-      case Stage::pool:
-        pool(team, item);
-        if (p.norm.running_mean) normalise(team, item);
-        return;
-      case Stage::statistics:
-        return statistics(team);
-      case Stage::normalise:
-        return normalise(team, item);
-      case Stage::sum_gradients:
-        return sum_gradients(team, item);
-      case Stage::spread:
-        return spread(team, item);
-    }
+  UAPML_KERNEL void run(Team& team, int number, int) const {
+    if (p.stage == Stage::statistics) return statistics(team, slab(number, C));
+    if (p.stage == Stage::total) return total(team, slab(number, C));
+    const auto [bands, part] = p.parts(number);
+    const Item item{bands, {part * p.part_size, least((part + 1) * p.part_size, C)}};
+    with_format(team, p.storage, [&](auto format) {
+      if (p.stage == Stage::normalise) return normalise(team, format, item);
+      if (p.stage == Stage::sum_gradients) return sum_gradients(team, format, item);
+      if (p.stage == Stage::spread) return spread(team, format, item);
+      p.norm.running_mean ? pool_and_normalise(team, format, item) : pool(team, format, item);
+    });
   }
 
  private:
-  // The first pixel of a band, which is two rows or an odd last one, and its first pooled pixel.
-  struct Band {
-    Index pixel, cell;
-    bool whole;
+  struct Item {
+    int bands;  // which of their items
+    Columns columns;
   };
 
-  UAPML_KERNEL Band band(Index number) const {
-    const Index image = number / p.bands.per_image;
-    const int row = int(number % p.bands.per_image);
-    return {p.grid.pixel(image, 2 * row), p.grid.pooled().pixel(image, row),
-            2 * row + 1 < p.grid.height};
+  // Four pixels and their pooled one. At an odd edge there are fewer, which pooling drops.
+  struct Cell {
+    Index pixel, pooled;
+    int pixels, step;
+  };
+
+  UAPML_KERNEL Index first_pixel(Index band) const {
+    const Band b = p.bands[band];
+    return p.grid.pixel(b.image, b.first_row);
   }
 
-  // Calls f(pixel, at) for what pooling drops from a band: an odd last row, or an odd last column.
-  template <class Team, class F>
-  UAPML_KERNEL void dropped(Team& team, Band b, F f) const {
-    const int W = p.grid.width;
-    if (!b.whole) {
-      team.sweep(W, C, [&](int i, auto at) { f(b.pixel + i, at); });
-    } else if (W % 2) {
-      team.sweep(2, C, [&](int i, auto at) { f(b.pixel + Index(i) * W + W - 1, at); });
-    }
+  UAPML_KERNEL Index first_pooled(Index band) const {
+    const Band b = p.bands[band];
+    return p.grid.pooled().pixel(b.image, b.first_row / 2);
   }
 
-  template <class At, class V>
-  UAPML_KERNEL static V winner(At at, const T* weight, V x0, V x1, V x2, V x3) {
-    const V w = at.load(weight), sign = w < 0 ? at.all(T(-1)) : at.all(T(1));
-    const V best = maximum(maximum(sign * x0, sign * x1), maximum(sign * x2, sign * x3));
-    return w == 0 ? x0 : sign * best;  // under a weight of zero all four tie, and the first wins
-  }
-
-  template <class Team>
-  UAPML_KERNEL void pool(Team& team, int item) const {
-    const bool gather = !p.norm.running_mean;
-    const Index first = band(p.bands.begin(item)).pixel;
-    // Sums are taken about the item's first pixel, so a large mean does not cancel the variance.
-    const T *const origin = p.x[first], *const weight = p.norm.weight;
-    T *const sum = vectors_[0], *const squares = vectors_[1];
-    const auto add = [=](auto at, auto... values) {
-      const auto zero = at.load(origin);
-      at.store(sum, at.load(sum) + ((values - zero) + ...));
-      at.store(squares, at.load(squares) + (((values - zero) * (values - zero)) + ...));
+  template <int Sums, class Team, class Format, class... F>
+  UAPML_KERNEL void cells(Team& team, Format format, Item item, F... f) const {
+    const Index first = p.bands.begin(item.bands);
+    const Index pixel = first_pixel(first), pooled = first_pooled(first);
+    const Divisor across = p.across, per_image = p.bands.per_image;
+    const int start = p.bands[first].first_row / 2, W = p.grid.width, odd = p.grid.height & 1;
+    const auto cell = [=](int i) {
+      const auto [band, column] = across(i);
+      const auto [images, in_image] = per_image(start + band);
+      const int short_bands = odd * images, columns = least(2, W - 2 * column);
+      return Cell{pixel + ((2 * band - short_bands) * W + 2 * column),
+                  pooled + ((band - short_bands) * (W >> 1) + column),
+                  odd && in_image == per_image.value - 1 ? columns : 2 * columns,
+                  columns == 2 ? 1 : W};
     };
-    fill(team, 2, C, vectors_, T(0));
-    for (Index number = p.bands.begin(item); number < p.bands.end(item); ++number) {
-      const Band b = band(number);
-      const Matrix<const T> top = p.x.from(b.pixel), bottom = top.from(p.grid.width);
-      const Matrix<T> extreme = p.extreme.from(b.cell);
-      team.sweep(b.whole ? cells_ : 0, C, [=](int i, auto at) {
-        const auto x0 = at.load(top[2 * i]), x1 = at.load(top[2 * i + 1]);
-        const auto x2 = at.load(bottom[2 * i]), x3 = at.load(bottom[2 * i + 1]);
-        if (gather) add(at, x0, x1, x2, x3);
-        at.store(extreme[i], winner(at, weight, x0, x1, x2, x3));
-      });
-      if (gather) dropped(team, b, [&](Index pixel, auto at) { add(at, at.load(p.x[pixel])); });
-    }
-    if (!gather) return;
-    const T count = T(band(p.bands.end(item)).pixel - first);
-    team.once([&] { p.counts[item] = count; });
-    team.columns(C, [&](auto at) {
-      const auto offset = at.load(sum) / count;
-      at.store(p.partial[2 * item], at.load(origin) + offset);
-      at.store(p.partial[2 * item + 1], at.load(squares) - offset * at.load(sum));
-    });
+    const int count = int(p.bands.end(item.bands) - first) * p.across.value;
+    channels_.template sweep<Sums, 1>(team, format, item.columns, count, cell, f...);
   }
 
-  template <class Team>
-  UAPML_KERNEL void statistics(Team& team) const {
-    const T pixels = T(p.grid.pixels());
-    team.columns(C, [&](auto at) {
-      if (p.norm.running_mean) return use_running_statistics(at, p.norm);
-      const auto mean = merged_mean(at, p.partial.every(2), p.counts, p.bands.items, pixels);
-      auto squares = at.all(T(0));
-      for (int item = 0; item < p.bands.items; ++item) {
-        const auto offset = at.load(p.partial[2 * item]) - mean;
-        squares += at.load(p.partial[2 * item + 1]) + p.counts[item] * offset * offset;
-      }
-      use_batch_statistics(at, p.norm, mean, squares / pixels);
-    });
+  template <int Sums, class Team, class Format, class... F>
+  UAPML_KERNEL void pooled_pixels(Team& team, Format format, Item item, F... f) const {
+    const Index first = first_pooled(p.bands.begin(item.bands));
+    const int count = int(first_pooled(p.bands.end(item.bands)) - first);
+    channels_.template sweep<Sums>(
+        team, format, item.columns, count, [=](int i) { return first + i; }, f...);
   }
 
-  template <class At, class V>
-  UAPML_KERNEL static V standardised(At at, const Norm<T>& norm, V x) {
-    return (x - at.load(norm.mean)) * at.load(norm.inverse_deviation);
+  template <class At, class S>
+  UAPML_KERNEL static auto corners(At at, Matrix<const S> x, Cell cell, int width) {
+    const Matrix<const S> top = x.from(cell.pixel), bottom = top.from(width);
+    return values(read(at, top[0]), read(at, top[1]), read(at, bottom[0]), read(at, bottom[1]));
   }
 
-  template <class At, class V>
-  UAPML_KERNEL static V normalised(At at, const Norm<T>& norm, V x) {
-    return standardised(at, norm, x) * at.load(norm.weight) + at.load(norm.bias);
-  }
-
-  template <class Team, class F>
-  UAPML_KERNEL void pooled_pixels(Team& team, int item, F f) const {
-    const Index first = band(p.bands.begin(item)).cell;
-    team.sweep(int(band(p.bands.end(item)).cell - first), C,
-               [=](int i, auto at) { f(first + i, at); });
-  }
-
-  template <class Team>
-  UAPML_KERNEL void normalise(Team& team, int item) const {
-    pooled_pixels(team, item, [&](Index i, auto at) {
-      at.store(p.y[i], relu(normalised(at, p.norm, at.load(p.extreme[i]))));
-    });
+  // `sign` is that of the weight. Under a weight of zero all four tie, and the first wins.
+  template <class V>
+  UAPML_KERNEL static V winner(V sign, const Values<V, 4>& x) {
+    const V best = maximum(maximum(sign * x[0], sign * x[1]), maximum(sign * x[2], sign * x[3]));
+    return where(sign == T(0), x[0], sign * best);
   }
 
   template <class At>
-  UAPML_KERNEL auto upstream(At at, Index cell) const {
-    const auto y = normalised(at, p.norm, at.load(p.extreme[cell]));
-    return y <= 0 ? at.all(T(0)) : at.load(p.y_bar[cell]);
+  UAPML_KERNEL auto sign(At at) const {
+    const auto weight = at.load(p.norm.weight);
+    return where(weight == T(0), weight, where(weight > T(0), at.all(T(1)), at.all(T(-1))));
+  }
+
+  template <class At>
+  UAPML_KERNEL auto scale(At at) const {
+    return at.load(p.norm.weight) * at.load(p.norm.inverse_deviation);
+  }
+
+  // The constants of `normalised`, and any others.
+  template <class At, class... Others>
+  UAPML_KERNEL auto affine(At at, Others... others) const {
+    return values(at.load(p.norm.mean), scale(at), at.load(p.norm.bias), others...);
+  }
+
+  template <class V, class Affine>
+  UAPML_KERNEL static V normalised(V x, const Affine& k) {
+    return (x - k[0]) * k[1] + k[2];
+  }
+
+  template <class Team, class Format>
+  UAPML_KERNEL void pool(Team& team, Format format, Item item) const {
+    const auto x = stored(format, p.x, C);
+    const auto extreme = stored(format, p.extreme, C);
+    const Index first = first_pixel(p.bands.begin(item.bands));
+    const T count = T(first_pixel(p.bands.end(item.bands)) - first);
+    const int W = p.grid.width;
+    // Sums are taken about the item's first pixel, so a large mean does not cancel the variance.
+    const auto* const origin = x[first];
+    cells<2>(
+        team, format, item, [&](auto at) { return values(read(at, origin), sign(at)); },
+        [=](Cell cell, auto at, const auto& k, auto sums) {
+          const auto add = [&](auto... deviations) {
+            sums[0] = sums[0] + (deviations + ...);
+            sums[1] = sums[1] + ((deviations * deviations) + ...);
+          };
+          if (cell.pixels < 4) {
+            add(read(at, x[cell.pixel]) - k[0]);
+            if (cell.pixels == 2) add(read(at, x[cell.pixel + cell.step]) - k[0]);
+            return;
+          }
+          const auto v = corners(at, x, cell, W);
+          add(v[0] - k[0], v[1] - k[0], v[2] - k[0], v[3] - k[0]);
+          write(at, extreme[cell.pooled], winner(k[1], v));
+        },
+        [&](auto at, auto sums) {
+          const auto offset = sums[0] / count;
+          if (at.column == 0) p.counts[item.bands] = count;
+          at.store(p.partial[2 * item.bands], read(at, origin) + offset);
+          at.store(p.partial[2 * item.bands + 1], sums[1] - offset * sums[0]);
+        });
+  }
+
+  template <class Team, class Format>
+  UAPML_KERNEL void pool_and_normalise(Team& team, Format format, Item item) const {
+    const auto x = stored(format, p.x, C);
+    const auto extreme = stored(format, p.extreme, C), y = stored(format, p.y, C);
+    const int W = p.grid.width;
+    const bool record = p.extreme != p.y;
+    cells<0>(
+        team, format, item, [&](auto at) { return affine(at, sign(at)); },
+        [=](Cell cell, auto at, const auto& k, auto) {
+          if (cell.pixels < 4) return;
+          const auto best = winner(k[3], corners(at, x, cell, W));
+          if (record) write(at, extreme[cell.pooled], best);
+          write(at, y[cell.pooled], relu(normalised(best, k)));
+        });
+  }
+
+  // The items' means are taken about the first of them.
+  template <class Team>
+  UAPML_KERNEL void statistics(Team& team, Columns columns) const {
+    const T pixels = T(p.grid.pixels());
+    const Matrix<const T> partial = p.partial;
+    const T* const counts = p.counts;
+    column_sums<2>(
+        channels_, team, columns, p.norm.running_mean ? 0 : p.bands.items,
+        [=](int i, auto at, auto sums) {
+          const auto offset = read(at, partial[2 * i]) - read(at, partial[0]);
+          sums[0] = sums[0] + counts[i] * offset;
+          sums[1] = sums[1] + (read(at, partial[2 * i + 1]) + counts[i] * offset * offset);
+        },
+        [&](auto at, auto sums) {
+          if (p.norm.running_mean) return use_running_statistics(at, p.norm);
+          const auto offset = sums[0] / pixels;
+          use_batch_statistics(at, p.norm, read(at, partial[0]) + offset,
+                               sums[1] / pixels - offset * offset, pixels);
+        });
+  }
+
+  template <class Team, class Format>
+  UAPML_KERNEL void normalise(Team& team, Format format, Item item) const {
+    const auto extreme = stored(format, p.extreme, C), y = stored(format, p.y, C);
+    pooled_pixels<0>(
+        team, format, item, [&](auto at) { return affine(at); },
+        [=](Index i, auto at, const auto& k, auto) {
+          write(at, y[i], relu(normalised(read(at, extreme[i]), k)));
+        });
+  }
+
+  template <class At, class V, class Affine>
+  UAPML_KERNEL static V through_relu(At at, V bar, V extreme, const Affine& k) {
+    return where(normalised(extreme, k) <= T(0), at.all(T(0)), bar);
+  }
+
+  template <class Team, class Format>
+  UAPML_KERNEL void sum_gradients(Team& team, Format format, Item item) const {
+    const auto extreme = stored(format, p.extreme, C);
+    const auto y_bar = stored(format, p.y_bar, C);
+    pooled_pixels<2>(
+        team, format, item, [&](auto at) { return affine(at); },
+        [=](Index i, auto at, const auto& k, auto sums) {
+          const auto x = read(at, extreme[i]), bar = through_relu(at, read(at, y_bar[i]), x, k);
+          sums[0] = sums[0] + bar * (x - k[0]);
+          sums[1] = sums[1] + bar;
+        },
+        [&](auto at, auto sums) {
+          at.store(p.partial[2 * item.bands], sums[0]);
+          at.store(p.partial[2 * item.bands + 1], sums[1]);
+        });
   }
 
   template <class Team>
-  UAPML_KERNEL void sum_gradients(Team& team, int item) const {
-    fill(team, 2, C, vectors_, T(0));
-    T *const weight_bar = vectors_[0], *const bias_bar = vectors_[1];
-    pooled_pixels(team, item, [=](Index i, auto at) {
-      const auto bar = upstream(at, i), standard = standardised(at, p.norm, at.load(p.extreme[i]));
-      at.store(weight_bar, at.load(weight_bar) + bar * standard);
-      at.store(bias_bar, at.load(bias_bar) + bar);
-    });
-    copy(team, 2, C, p.partial.from(2 * item), vectors_);
+  UAPML_KERNEL void total(Team& team, Columns columns) const {
+    const Matrix<const T> partial = p.partial;
+    column_sums<2>(
+        channels_, team, columns, p.bands.items,
+        [=](int i, auto at, auto sums) {
+          for (int j = 0; j < 2; ++j) sums[j] = sums[j] + read(at, partial[2 * i + j]);
+        },
+        [&](auto at, auto sums) {
+          at.store(p.weight_bar, sums[0] * at.load(p.norm.inverse_deviation));
+          at.store(p.bias_bar, sums[1]);
+        });
   }
 
   // Every pixel gets the statistics' share of the gradient, and a cell's winner gets its own too.
-  template <class Team>
-  UAPML_KERNEL void spread(Team& team, int item) const {
-    T *const scale = vectors_[0], *const slope = vectors_[1], *const constant = vectors_[2];
+  template <class Team, class Format>
+  UAPML_KERNEL void spread(Team& team, Format format, Item item) const {
     const T share = p.norm.running_mean ? 0 : -1 / T(p.grid.pixels());
-    team.columns(C, [&](auto at) {
-      const auto inverse = at.load(p.norm.inverse_deviation), s = at.load(p.norm.weight) * inverse;
-      at.store(scale, s);
-      at.store(slope, share * s * inverse * at.load(p.weight_bar));
-      at.store(constant, share * s * at.load(p.bias_bar));
-    });
-    const T* const mean = p.norm.mean;
-    const auto dense = [=](auto at, auto x) {
-      return (x - at.load(mean)) * at.load(slope) + at.load(constant);
+    const auto constants = [&](auto at) {
+      const auto slope = at.load(p.norm.inverse_deviation) * at.load(p.weight_bar);
+      return affine(at, sign(at), share * scale(at) * slope,
+                    share * scale(at) * at.load(p.bias_bar));
     };
-    const Matrix<const T> x = p.x;
-    const Matrix<T> x_bar = p.x_bar;
+    const auto x = stored(format, p.x, C), y_bar = stored(format, p.y_bar, C);
+    const auto x_bar = stored(format, p.x_bar, C);
     const int W = p.grid.width;
-    for (Index number = p.bands.begin(item); number < p.bands.end(item); ++number) {
-      const Band b = band(number);
-      team.each(b.whole ? cells_ : 0, C, [=](int i, auto at) {
-        // Found again, since a saved-tensor hook may have rounded x and the tape differently.
-        const Matrix<const T> top = x.from(b.pixel + 2 * i), bottom = top.from(W);
-        const auto extreme = winner(at, p.norm.weight, at.load(top[0]), at.load(top[1]),
-                                    at.load(bottom[0]), at.load(bottom[1]));
-        const auto zero = at.all(T(0));
-        auto unclaimed = upstream(at, b.cell + i) * at.load(scale);
-        for (int corner = 0; corner < 4; ++corner) {
-          const Index pixel = b.pixel + 2 * i + corner % 2 + corner / 2 * W;
-          const auto value = at.load(x[pixel]);
-          at.store(x_bar[pixel], dense(at, value) + (value == extreme ? unclaimed : zero));
-          unclaimed = value == extreme ? zero : unclaimed;
+    cells<0>(team, format, item, constants, [=](Cell cell, auto at, const auto& k, auto) {
+      const auto dense = [&](auto value) { return (value - k[0]) * k[4] + k[5]; };
+      if (cell.pixels < 4) {
+        for (int i = 0; i < cell.pixels; ++i) {
+          const Index pixel = cell.pixel + i * cell.step;
+          write(at, x_bar[pixel], dense(read(at, x[pixel])));
         }
-      });
-      dropped(team, b, [=](Index i, auto at) { at.store(x_bar[i], dense(at, at.load(x[i]))); });
-    }
+        return;
+      }
+      // Found again, which costs less than reading it from the tape.
+      const auto bar = read(at, y_bar[cell.pooled]), zero = at.all(T(0));
+      const auto v = corners(at, x, cell, W);
+      const auto extreme = winner(k[3], v);
+      auto unclaimed = through_relu(at, bar, extreme, k) * k[1];
+      UAPML_UNROLL for (int i = 0; i < 4; ++i) {
+        const auto won = v[i] == extreme;
+        write(at, x_bar[cell.pixel + i % 2 + i / 2 * W], dense(v[i]) + where(won, unclaimed, zero));
+        unclaimed = where(won, zero, unclaimed);
+      }
+    });
   }
 
   const NormPool<T>& p;
-  const int C, cells_;
-  const Matrix<T> vectors_;
+  const int C;
+  const Channels<T> channels_;
 };
 
 }  // namespace uapml::UAPML_TARGET

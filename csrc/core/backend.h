@@ -16,7 +16,7 @@
 #define UAPML_COSINE_SEARCH(X) X(CosineSearch) X(MergeRanks)
 #define UAPML_TASK_SEARCH(X) X(PrepareTasks) X(TaskSearch)
 #define UAPML_NORM_POOL(X) X(NormPool)
-#define UAPML_CONV_NORM_POOL(X) X(ConvNormPool)
+#define UAPML_CONV_NORM_POOL(X) X(ConvNormPool) X(PatchMoments) X(PatchPool) X(PatchGradients)
 #define UAPML_WINOGRAD(X) X(Winograd)
 
 #define UAPML_PROBLEMS(X) \

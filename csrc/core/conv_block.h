@@ -13,14 +13,60 @@ struct Grid {
   UAPML_INLINE Index pixel(Index image, int row) const { return (image * height + row) * width; }
 };
 
+// Divides numbers below 2^31 by multiplying, which is several times faster.
+class Divisor {
+ public:
+  Divisor() = default;
+  UAPML_INLINE explicit Divisor(int value) : value(value) {
+    while (Index(1) << (shift_ - 31) < value) ++shift_;
+    factor_ = std::uint32_t(ceil_div<Index>(Index(1) << shift_, value));
+  }
+
+  struct Result {
+    int quotient, remainder;
+  };
+  UAPML_INLINE Result operator()(int n) const {
+    const int quotient = int(std::uint64_t(std::uint32_t(n)) * factor_ >> shift_);
+    return {quotient, n - quotient * value};
+  }
+
+  int value = 1;
+
+ private:
+  int shift_ = 31;
+  std::uint32_t factor_ = 1u << 31;
+};
+
+struct Columns {
+  int begin, end;
+};
+
+struct Band {
+  Index image;
+  int first_row, rows;
+};
+
 // The images cut into bands of rows. An item takes `span` bands, however many threads there are, so
 // that the order of every sum is fixed.
 struct Bands {
-  int rows, per_image, span, items;
+  int rows, height, span, items;
+  Divisor per_image;
   Index count;
 
   UAPML_INLINE Index begin(int item) const { return Index(item) * span; }
   UAPML_INLINE Index end(int item) const { return least(count, begin(item + 1)); }
+
+  UAPML_INLINE Band operator[](Index number) const {
+    const Index image = number >> 31 ? number / per_image.value : per_image(int(number)).quotient;
+    const int first = int(number - image * per_image.value) * rows;
+    return {image, first, least(rows, height - first)};
+  }
+};
+
+// How a block's large tensors lie in memory.
+struct Storage {
+  bool narrow;   // their elements are Bfloat16, though arithmetic and all else is in float
+  bool aligned;  // each row starts at a multiple of 16 bytes
 };
 
 template <class T>
@@ -29,20 +75,24 @@ struct Norm {
   const T *weight, *bias;
   const T *running_mean, *running_variance;  // null to use the batch's statistics
   T epsilon;
-  T *batch_mean, *batch_variance;  // outputs of the forward pass
+  T *batch_mean, *batch_variance;  // outputs of the forward pass; the variance is unbiased
   T *mean, *inverse_deviation;     // whichever were used; on the tape
 };
 
 // Batch norm, ReLU and 2x2 max-pooling, with channels last.
 template <class T>
 struct NormPool {
-  enum Stage { pool, statistics, normalise, sum_gradients, spread } stage;
+  enum Stage { pool, statistics, normalise, sum_gradients, total, spread } stage;
   Grid grid;
-  Bands bands;
+  Bands bands;     // of two rows
+  Divisor across;  // the cells in a band, counting one that an odd width cuts short
+  Divisor parts;   // of the channels, each with items of its own
+  int part_size;
   Norm<T> norm;
-  Matrix<const T> x, y_bar;
-  Matrix<T> y, x_bar;
-  Matrix<T> extreme;  // the element of x behind each of y; on the tape
+  Storage storage;
+  const void *x, *y_bar;
+  void *y, *x_bar;
+  void* extreme;      // the element of x behind each of y; on the tape
   Matrix<T> partial;  // two rows for each item: mean and squared deviations, or the two gradients
   T *counts, *weight_bar, *bias_bar;
 };
@@ -50,17 +100,25 @@ struct NormPool {
 // The same after a 3x3 convolution of few channels, whose output is never stored.
 template <class T>
 struct ConvNormPool {
-  enum Stage { moments, statistics, pool, sum_gradients, finish } stage;
+  static constexpr int kMostPlanes = 4;
+
+  enum Stage { merge, statistics, total, finish } stage;
   Grid grid;
   Bands bands;
+  Divisor width, across;  // the pixels in a row, and the whole cells
+  Divisor pitch;          // the width with its padding, made even
+  Divisor by_plane;
   Norm<T> norm;
+  Storage storage;
+  bool rounded;            // the factors of a product may be rounded to TF32
   int planes, taps;        // the image's channels, and nine times as many
   const T* images;         // [images, planes, height, width]
   Matrix<const T> filter;  // [channels, taps]
-  Matrix<const T> y_bar;
-  Matrix<T> y;
+  const void* y_bar;
+  void* y;
   Matrix<T> partial;  // a block of rows for each item
   T* counts;
+  Matrix<T> covariance;  // of the patches
   Matrix<T> folded;  // the filter times the norm's scale, [taps, channels], over the norm's shift
   Matrix<T> totals;  // the sums of gradient times centred patch, [taps, channels], over its own
   Matrix<T> filter_bar;
@@ -71,6 +129,15 @@ struct ConvNormPool {
   Matrix<T> transposed, covariance_filter;  // [taps, channels]
   Matrix<std::uint8_t> winners;             // which of four pixels is behind each of y; 4 if none
 };
+
+// Its passes over the images are kernels of their own, since each needs all the registers it can
+// get.
+template <class T>
+struct PatchMoments : ConvNormPool<T> {};
+template <class T>
+struct PatchPool : ConvNormPool<T> {};
+template <class T>
+struct PatchGradients : ConvNormPool<T> {};
 
 // A 3x3 convolution with a padding of one and channels last, by Winograd's F(2x2, 3x3).
 template <class T>

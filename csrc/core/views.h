@@ -18,6 +18,11 @@ namespace uapml {
 
 using Index = std::int64_t;
 
+// The upper half of a float.
+struct Bfloat16 {
+  std::uint16_t bits;
+};
+
 constexpr Index kPadding = -100;  // as a label
 
 // Kernels keep labels and row numbers in floats, which count exactly up to here.

@@ -14,7 +14,7 @@
 namespace uapml {
 
 struct Argument {
-  enum class Kind { none, number, text, float32, float64, int64, uint8 };
+  enum class Kind { none, number, text, float32, float64, bfloat16, int64, uint8 };
 
   Kind kind = Kind::none;
   double number = 0;
@@ -31,6 +31,7 @@ struct Argument {
     using U = std::remove_const_t<T>;
     if constexpr (std::is_same_v<U, float>) return Kind::float32;
     if constexpr (std::is_same_v<U, double>) return Kind::float64;
+    if constexpr (std::is_same_v<U, Bfloat16>) return Kind::bfloat16;
     if constexpr (std::is_same_v<U, Index>) return Kind::int64;
     if constexpr (std::is_same_v<U, std::uint8_t>) return Kind::uint8;
   }

@@ -31,12 +31,64 @@ inline Grid read_grid(Call& call, const Argument& x, int first) {
   return grid;
 }
 
-inline Bands cut_into_bands(Grid grid, int rows, int item_pixels) {
-  Bands bands{rows, ceil_div(grid.height, rows), most(item_pixels / rows / grid.width, 1)};
-  bands.count = Index(grid.images) * bands.per_image;
+inline Bands cut_into_bands(Grid grid, int rows, Index item_pixels) {
+  Bands bands{rows, grid.height, int(most<Index>(item_pixels / rows / grid.width, 1))};
+  bands.per_image = Divisor(ceil_div(grid.height, rows));
+  bands.count = Index(grid.images) * bands.per_image.value;
   bands.items = int(ceil_div<Index>(bands.count, bands.span));
   return bands;
 }
+
+// A GPU wants enough items to fill it twice over, and so few that adding up their sums takes no
+// time. The counts are those of 132 processors, and do not depend on the card.
+inline Bands norm_pool_bands(const Call& call, Grid grid, int parts) {
+  if (call.context.device < 0) return cut_into_bands(grid, 2, 512);
+  const Bands bands = cut_into_bands(grid, 2, 128);
+  const Index span = ceil_div<Index>(bands.count, most(528 / parts, 1));
+  return span > bands.span ? cut_into_bands(grid, 2, span * 2 * grid.width) : bands;
+}
+
+// On the CPU a band has about 128 pixels, so that its convolution stays in cache. On a GPU an
+// image's bands are about equal, and of up to 2,048 pixels, which 64 KB of shared memory can take.
+inline Bands first_block_bands(const Call& call, Grid grid) {
+  if (call.context.device < 0) return cut_into_bands(grid, 2 * most(64 / grid.width, 1), 2048);
+  const Index item_pixels = most<Index>(grid.pixels() / 1024, 512);
+  const int most_pairs = most(int(least<Index>(item_pixels, 2048)) / 2 / grid.width, 1);
+  const int pairs = ceil_div(grid.height, 2);
+  return cut_into_bands(grid, 2 * ceil_div(pairs, ceil_div(pairs, most_pairs)), item_pixels);
+}
+
+// Reads a block's large tensors, which have the dtype of the first, and notes how they lie.
+template <class T>
+class LargeTensors {
+ public:
+  LargeTensors(Call& call, Storage& storage, int channels)
+      : call_(call), storage_(storage), channels_(channels) {}
+
+  void* read(const Argument& tensor, Index rows) {
+    if (!seen_) {
+      storage_.narrow = tensor.kind == Argument::Kind::bfloat16;
+      storage_.aligned = channels_ * (storage_.narrow ? sizeof(Bfloat16) : sizeof(T)) % 16 == 0;
+      call_.require(!storage_.narrow || (sizeof(T) == 4 && call_.context.device >= 0),
+                    "float32 arithmetic on a GPU for bfloat16");
+      seen_ = true;
+    }
+    if (storage_.narrow) return note(call_.matrix<Bfloat16>(tensor, rows, channels_).data);
+    return note(call_.matrix<T>(tensor, rows, channels_).data);
+  }
+
+  template <class U>
+  U* note(U* data) {
+    storage_.aligned &= reinterpret_cast<std::uintptr_t>(data) % 16 == 0;
+    return data;
+  }
+
+ private:
+  Call& call_;
+  Storage& storage_;
+  const int channels_;
+  bool seen_ = false;
+};
 
 template <class T>
 Norm<T> read_norm(Call& call, Grid grid, int channels) {
@@ -53,21 +105,20 @@ Norm<T> read_norm(Call& call, Grid grid, int channels) {
   return norm;
 }
 
-// Reads the forward pass's outputs, or the gradient of the first; the others have none. The tapes
-// come after the former and before the latter.
-template <std::size_t Tapes, class Problem>
-std::array<Argument, Tapes> read_block_outputs(Call& call, bool backward, Problem& p) {
-  using T = decltype(p.norm.epsilon);
+// Reads the forward pass's outputs, or the gradient of the first; the others have none. The two
+// tapes come after the former and before the latter.
+template <class Problem, class T>
+std::array<Argument, 2> read_block_outputs(Call& call, bool backward, Problem& p,
+                                           LargeTensors<T>& large) {
   const Index cells = p.grid.pooled().pixels(), C = p.norm.channels;
   if (!backward) {
-    p.y = call.matrix<T>(call.next(), cells, C);
+    p.y = large.read(call.next(), cells);
     p.norm.batch_mean = call.matrix<T>(call.next(), 1, C).data;
     p.norm.batch_variance = call.matrix<T>(call.next(), 1, C).data;
   }
-  std::array<Argument, Tapes> tapes;
-  for (Argument& tape : tapes) tape = call.next();
+  const std::array<Argument, 2> tapes{call.next(), call.next()};
   if (backward) {
-    p.y_bar = call.matrix<const T>(call.next(), cells, C);
+    p.y_bar = large.read(call.next(), cells);
     call.next(), call.next();
   }
   return tapes;
@@ -87,11 +138,15 @@ void launch_norm_pool(Call& call, bool backward) {
   NormPool<T> p{};
   p.grid = read_grid(call, x, -3);
   const int C = call.extent(x, -1, "channels");
-  p.bands = cut_into_bands(p.grid, 2, 512);
   p.norm = read_norm<T>(call, p.grid, C);
-  p.x = call.matrix<const T>(x, p.grid.pixels(), C);
-  const auto [tape] = read_block_outputs<1>(call, backward, p);
-  const bool record = backward || tape.size, running = p.norm.running_mean;
+  p.part_size = call.context.device < 0 ? C : 64;
+  p.parts = Divisor(ceil_div(C, p.part_size));
+  p.bands = norm_pool_bands(call, p.grid, p.parts.value);
+  p.across = Divisor(ceil_div(p.grid.width, 2));
+  LargeTensors<T> large(call, p.storage, C);
+  p.x = large.read(x, p.grid.pixels());
+  const auto [tape, extreme] = read_block_outputs(call, backward, p, large);
+  const bool record = backward || tape.size;
 
   const auto statistics = [&](Arena& arena) {
     p.norm.mean = arena.vector<T>(C);
@@ -99,10 +154,8 @@ void launch_norm_pool(Call& call, bool backward) {
   };
   p.extreme = p.y;
   if (record) {
-    lay_over_tape<T>(call, tape, [&](Arena& arena) {
-      statistics(arena);
-      p.extreme = arena.matrix<T>(p.grid.pooled().pixels(), C);
-    });
+    lay_over_tape<T>(call, tape, statistics);
+    p.extreme = large.read(extreme, p.grid.pooled().pixels());
   }
   call.workspace([&](Arena& arena) {
     if (!record) statistics(arena);
@@ -112,17 +165,15 @@ void launch_norm_pool(Call& call, bool backward) {
     p.bias_bar = arena.vector<T>(C);
   });
   if (!backward) {
-    if (running) return run_stages(call, p, {p.statistics, p.pool});
+    if (p.norm.running_mean) return run_stages(call, p, {p.statistics, p.pool});
     return run_stages(call, p, {p.pool, p.statistics, p.normalise});
   }
 
-  p.x_bar = call.optional<T>(call.next(), p.grid.pixels(), C);
+  if (const Argument& x_bar = call.next()) p.x_bar = large.read(x_bar, p.grid.pixels());
   for (T** gradient : {&p.weight_bar, &p.bias_bar}) {
     if (const auto wanted = call.optional<T>(call.next(), 1, C)) *gradient = wanted.data;
   }
-  run_stages(call, p, {p.sum_gradients});
-  sum_rows<T>(call, p.bands.items,
-              {{p.partial.every(2), p.weight_bar, C}, {p.partial.from(1).every(2), p.bias_bar, C}});
+  run_stages(call, p, {p.sum_gradients, p.total});
   if (p.x_bar) run_stages(call, p, {p.spread});
 }
 
@@ -132,14 +183,20 @@ void launch_conv_norm_pool(Call& call, bool backward) {
   ConvNormPool<T> p{};
   p.grid = read_grid(call, images, -2);
   p.planes = call.extent(images, -3, "image channels");
-  call.require(p.planes > 0 && p.planes <= 64, "1 to 64 image channels");
+  call.require(p.planes > 0 && p.planes <= p.kMostPlanes, "1 to 4 image channels");
   const int C = call.extent(filter, -4, "channels"), K = p.taps = 9 * p.planes;
-  // Bands of about 128 pixels, whose convolution stays in cache.
-  p.bands = cut_into_bands(p.grid, 2 * most(64 / p.grid.width, 1), 2048);
+  p.bands = first_block_bands(call, p.grid);
+  p.by_plane = Divisor(p.planes);
+  p.width = Divisor(p.grid.width);
+  p.across = Divisor(most(p.grid.width / 2, 1));
+  p.pitch = Divisor((p.grid.width + 3) / 2 * 2);
   p.norm = read_norm<T>(call, p.grid, C);
+  p.rounded = call.number();
+  call.number();  // whether y is narrow, which y shows too
   p.images = call.matrix<const T>(images, p.grid.pixels(), p.planes).data;
   p.filter = call.matrix<const T>(filter, C, K);
-  const auto [tape, winners] = read_block_outputs<2>(call, backward, p);
+  LargeTensors<T> large(call, p.storage, C);
+  const auto [tape, winners] = read_block_outputs(call, backward, p, large);
   const bool record = backward || tape.size, running = p.norm.running_mean;
 
   const auto statistics = [&](Arena& arena) {
@@ -152,6 +209,7 @@ void launch_conv_norm_pool(Call& call, bool backward) {
   if (record) {
     lay_over_tape<T>(call, tape, statistics);
     p.winners = call.matrix<std::uint8_t>(winners, p.grid.pooled().pixels(), C);
+    large.note(p.winners.data);
   }
   const Index items = p.bands.items, sums = Index(K + 1) * C;
   if (!backward) {
@@ -159,10 +217,15 @@ void launch_conv_norm_pool(Call& call, bool backward) {
       if (!record) statistics(arena);
       p.partial = arena.matrix<T>(running ? 0 : items * (K + 1), K);
       p.counts = arena.vector<T>(items);
+      p.covariance = arena.matrix<T>(K, K);
       p.folded = arena.matrix<T>(K + 1, C);
     });
-    if (!running) run_stages(call, p, {p.moments});
-    return run_stages(call, p, {p.statistics, p.pool});
+    if (!running) {
+      run_on_device(PatchMoments<T>{p}, call.context);
+      run_stages(call, p, {p.merge});
+    }
+    run_stages(call, p, {p.statistics});
+    return run_on_device(PatchPool<T>{p}, call.context);
   }
 
   call.require(!call.next(), "images that need no gradient");
@@ -173,9 +236,8 @@ void launch_conv_norm_pool(Call& call, bool backward) {
     p.partial = arena.matrix<T>(items, sums);
     p.totals = {arena.vector<T>(sums), C};
   });
-  run_stages(call, p, {p.sum_gradients});
-  sum_rows<T>(call, p.bands.items, {{p.partial, p.totals.data, sums}});
-  run_stages(call, p, {p.finish});
+  run_on_device(PatchGradients<T>{p}, call.context);
+  run_stages(call, p, {p.total, p.finish});
 }
 
 template <class T>

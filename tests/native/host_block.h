@@ -3,6 +3,8 @@
 
 #include <pthread.h>
 
+#include <algorithm>
+#include <array>
 #include <deque>
 #include <vector>
 
@@ -24,7 +26,7 @@ class Barrier {
 };
 
 struct BlockState {
-  explicit BlockState(int size) : size(size), block(size), slots(size) {
+  explicit BlockState(int size) : size(size), block(size), slots(size), factors(size) {
     for (int warp = 0; warp < size / 32; ++warp) warps.emplace_back(32);
   }
 
@@ -32,6 +34,7 @@ struct BlockState {
   Barrier block;
   std::deque<Barrier> warps;
   std::vector<double> slots;
+  std::vector<std::array<float, 6>> factors;
 };
 
 struct HostBlock {
@@ -55,6 +58,21 @@ struct HostBlock {
     const T other = T(state->slots[thread ^ mask]);
     sync_warp();
     return other;
+  }
+
+  // The tensor cores' product, with the lanes' elements that cuda/tensor_cores.h lists.
+  void add_product(const float* a, const float* b, float* sums) const {
+    const auto* warp = &state->factors[thread / 32 * 32];
+    const int g = thread % 32 / 4, t = thread % 4;
+    std::copy_n(b, 2, std::copy_n(a, 4, state->factors[thread].begin()));
+    sync_warp();
+    for (int i = 0; i < 4; ++i) {
+      for (int k = 0; k < 8; ++k) {
+        sums[i] +=
+            warp[4 * g + k % 4][i / 2 + k / 4 * 2] * warp[4 * (2 * t + i % 2) + k % 4][4 + k / 4];
+      }
+    }
+    sync_warp();
   }
 };
 

@@ -16,12 +16,12 @@ void report(const std::string& name, bool good) {
 }
 
 template <class T, class F>
-void compare(const std::string& name, F build) {
+void compare(const std::string& name, F build, double tolerance = 0) {
   Scenario<T> cpu(false), cuda(true);
   build(cpu);
   build(cuda);
   const auto expected = cpu.results(), actual = cuda.results();
-  const double tolerance = sizeof(T) == 4 ? 2e-4 : 1e-11;
+  if (!tolerance) tolerance = sizeof(T) == 4 ? 2e-4 : 1e-11;
   bool good = !expected.empty();
   for (std::size_t i = 0; i < expected.size(); ++i) {
     good &= actual[i] == expected[i] ||
@@ -115,34 +115,57 @@ void searches(Scenario<T>& s) {
   }
 }
 
+struct BlockCase {
+  Index n, planes, H, W, C;
+  bool running, rounded, narrow;
+};
+
 template <class T>
-void conv_blocks(Scenario<T>& s) {
-  const Index n = 3, H = 19, W = 13, C = 21;
-  for (const bool running : {false, true}) {
-    const Arguments norm{s.normal({C}), s.normal({C}), running ? s.normal({C}) : Argument{},
-                         running ? s.normal({C}, 0.1, 1) : Argument{}};
-    const Shape pooled{n, H / 2, W / 2, C};
-    const Index cells = n * (H / 2) * (W / 2) * C;
-    const auto both_passes = [&](const char* op, const Arguments& inputs, const Arguments& tape,
-                                 const Arguments& gradients) {
-      const Arguments settings{number(1e-5)};
-      s.run(op, false,
-            {inputs, norm, settings, {s.output(pooled), s.output({C}), s.output({C})}, tape});
-      s.run(op, true,
-            {inputs,
-             norm,
-             settings,
-             tape,
-             {s.normal(pooled), {}, {}},
-             gradients,
-             {s.output({C}), s.output({C})}});
-    };
-    const Arguments x{s.normal({n, H, W, C})};
-    both_passes("norm_pool", x, {s.empty({2 * C + cells})}, s.gradients(x));
-    const Index taps = 18;
-    both_passes("conv_norm_pool", {s.normal({n, 2, H, W}), s.normal({C, 3, 3, 2})},
-                {s.empty({2 * (1 + taps) * C + taps}), s.template empty<std::uint8_t>(pooled)},
-                {{}, s.output({C, 3, 3, 2})});
+void conv_blocks(Scenario<T>& s, const BlockCase& c) {
+  const auto [n, planes, H, W, C, running, rounded, narrow] = c;
+  const bool halves = narrow && s.device >= 0;
+  const auto input = [&](const Shape& shape) {
+    return c.narrow ? s.narrow(shape) : s.normal(shape);
+  };
+  const auto output = [&](const Shape& shape) {
+    return halves ? s.template output<Bfloat16>(shape) : s.output(shape);
+  };
+  const Shape whole{n, H, W, C}, pooled{n, H / 2, W / 2, C}, filter{C, 3, 3, planes};
+  const Arguments norm{s.normal({C}), s.normal({C}), running ? s.normal({C}) : Argument{},
+                       running ? s.normal({C}, 0.1, 1) : Argument{}, number(1e-5)};
+  const auto forward = [&](const char* op, const Arguments& call, const Arguments& tapes) {
+    s.run(op, false, {call, {output(pooled), s.output({c.C}), s.output({c.C})}, tapes});
+  };
+  const auto backward = [&](const char* op, const Arguments& call, const Arguments& tapes,
+                            const Arguments& gradients) {
+    s.run(op, true,
+          {call, tapes, {input(pooled), {}, {}}, gradients, {s.output({c.C}), s.output({c.C})}});
+  };
+
+  Arguments call{input(whole)};
+  call.insert(call.end(), norm.begin(), norm.end());
+  Arguments tapes{s.empty({2 * C}), halves ? s.template empty<Bfloat16>(pooled) : s.empty(pooled)};
+  forward("norm_pool", call, tapes);
+  backward("norm_pool", call, tapes, {output(whole)});
+
+  call[0] = s.normal(filter, 0.3);
+  call.insert(call.begin(), s.normal({n, planes, H, W}));
+  call.insert(call.end(), {number(rounded), number(halves)});
+  const Index taps = 9 * planes;
+  tapes = {s.empty({2 * (1 + taps) * C + taps}), s.template empty<std::uint8_t>(pooled)};
+  forward("conv_norm_pool", call, tapes);
+  // TF32 changes a few winners, so both sides are given the same ones.
+  for (Index i = 0; rounded && i < tapes[1].size; ++i) {
+    static_cast<std::uint8_t*>(tapes[1].data)[i] = i * i / 7 % 5;
+  }
+  backward("conv_norm_pool", call, tapes, {{}, s.output(filter)});
+}
+
+template <class T>
+void compare_blocks(std::initializer_list<BlockCase> cases) {
+  for (const BlockCase& c : cases) {
+    const std::string name = "conv blocks of " + std::to_string(c.C) + " channels";
+    compare<T>(name, [&](auto& s) { conv_blocks(s, c); }, c.rounded || c.narrow ? 4e-2 : 0);
   }
 }
 
@@ -164,10 +187,15 @@ void run_all() {
   bad_label_makes_its_task_nan();
   compare<double>("prompt ops", prompt_ops<double>);
   compare<double>("searches", searches<double>);
-  compare<double>("conv blocks", conv_blocks<double>);
+  compare_blocks<double>(
+      {{3, 2, 19, 13, 5, false, false, false}, {1, 1, 4, 5, 3, true, false, false}});
+  compare_blocks<float>({{1, 3, 7, 9, 40, false, true, true},
+                         {2, 1, 6, 5, 4, true, true, false},
+                         {1, 1, 5, 4, 7, false, false, true}});
   HostDevice::block_size = 256;
   compare<float>("inner_step in a full block", [&](auto& s) { inner_step(s, cases[1]); });
-  compare<float>("conv blocks in a full block", conv_blocks<float>);
+  compare_blocks<float>(
+      {{1, 1, 35, 17, 8, false, true, false}, {1, 4, 3, 3, 68, true, false, false}});
 }
 
 }  // namespace

@@ -45,6 +45,18 @@ class Scenario final : public Context {
     return tensor;
   }
 
+  // Rounded to bfloat16, in which only the GPU's kernels take it.
+  Argument narrow(const Shape& shape) {
+    const Argument wide = normal(shape), tensor = empty<Bfloat16>(shape);
+    for (Index i = 0; i < wide.size; ++i) {
+      std::uint32_t bits;
+      std::memcpy(&bits, static_cast<T*>(wide.data) + i, sizeof bits);
+      const Bfloat16 half = static_cast<Bfloat16*>(tensor.data)[i] = {std::uint16_t(bits >> 16)};
+      static_cast<T*>(wide.data)[i] = widened(half);
+    }
+    return device < 0 ? wide : tensor;
+  }
+
   // Every fifth is padding.
   Argument labels(const Shape& shape, int ways) {
     const Argument tensor = empty<Index>(shape);
@@ -79,13 +91,22 @@ class Scenario final : public Context {
     for (const Argument& y : outputs_) {
       for (Index i = 0; i < y.size; ++i) {
         values.push_back(y.kind == Argument::Kind::int64 ? double(static_cast<Index*>(y.data)[i])
-                                                         : double(static_cast<T*>(y.data)[i]));
+                         : y.kind == Argument::Kind::bfloat16
+                             ? widened(static_cast<Bfloat16*>(y.data)[i])
+                             : double(static_cast<T*>(y.data)[i]));
       }
     }
     return values;
   }
 
  private:
+  static float widened(Bfloat16 half) {
+    const std::uint32_t bits = std::uint32_t(half.bits) << 16;
+    float value;
+    std::memcpy(&value, &bits, sizeof value);
+    return value;
+  }
+
   std::mt19937 random_{1};
   std::vector<void*> memory_;
   std::deque<Shape> shapes_;

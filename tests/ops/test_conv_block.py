@@ -15,6 +15,21 @@ dtypes = pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=st
 pooling = pytest.mark.parametrize("name", ["norm_pool", "conv_norm_pool"])
 every_op = pytest.mark.parametrize("name", ["norm_pool", "conv_norm_pool", "conv3x3"])
 modes = pytest.mark.parametrize("training", [True, False])
+on_a_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+stored = pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16], ids=str)
+# Each number of planes, odd sizes, one and several items, and channels around what a warp takes.
+gpu_sizes = pytest.mark.parametrize(
+    "sizes",
+    [
+        (9, 3, 85, 83, 64),
+        (1500, 1, 28, 28, 8),
+        (3, 2, 7, 10, 104),
+        (2, 4, 12, 9, 36),
+        (4, 3, 6, 6, 21),
+        (1, 3, 3, 9001, 8),
+    ],
+    ids=str,
+)
 
 
 @pytest.fixture(autouse=True)
@@ -183,6 +198,72 @@ def test_neither_threads_nor_the_batch_change_a_bit(set_threads, name):
     assert_identical(op(**arguments | alone), op(**arguments)[7:8])
 
 
+@pooling
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64], ids=str)
+def test_the_result_has_the_dtype_asked_for(device, name, dtype):
+    op, arguments = getattr(ops, name), make(name, dtype=torch.float32, device=device)
+    found, expected = outcome(op, arguments | {"dtype": dtype}), outcome(op, arguments)
+    assert found["output 0"].dtype is dtype
+    assert_same(found, expected, 2e-2)
+
+
+@on_a_gpu
+@gpu_sizes
+@modes
+def test_norm_pool_of_bfloat16(sizes, training):
+    arguments = make("norm_pool", *sizes, training=training, dtype=torch.float32, device="cuda")
+    arguments |= {"x": first_tensor(arguments).bfloat16().requires_grad_(), "dtype": torch.bfloat16}
+    found, expected = outcome(ops.norm_pool, arguments), outcome(reference.norm_pool, arguments)
+    for key, value in expected.items():
+        assert found[key].dtype is value.dtype
+        assert_same({key: found[key]}, {key: value}, 1e-2 if value.dim() == 4 else 1e-4)
+
+
+@on_a_gpu
+@gpu_sizes
+@modes
+@stored
+def test_the_first_block_on_tensor_cores(monkeypatch, sizes, training, stored):
+    """Rounding would change some winners, but none where a filter has one tap of -1 or 1."""
+    arguments = make("conv_norm_pool", *sizes, training=training, device="cuda")
+    first_tensor(arguments).mul_(8).round_()
+    filters = arguments["filters"].detach().flatten(1)
+    filters.copy_(filters.sign() * (filters.abs() == filters.abs().amax(1, keepdim=True)))
+    arguments["bias"].detach().add_(20)  # nor does it turn a ReLU on or off
+    arguments["weight"].detach().clamp_(-1, 1)
+    arguments["running_var"].add_(64)
+    expected = outcome(reference.conv_norm_pool, arguments)
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
+    single = {
+        k: v.detach().float().requires_grad_(v.requires_grad) if torch.is_tensor(v) else v
+        for k, v in arguments.items()
+    }
+    found = outcome(ops.conv_norm_pool, single | {"dtype": stored})
+    assert_same(found, expected, 1e-2 if stored is torch.bfloat16 else 2e-3)
+
+
+@on_a_gpu
+@pooling
+@stored
+def test_a_gpu_repeats_every_bit_and_can_replay(monkeypatch, name, stored):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
+    arguments = make(name, 50, 3, 42, 42, 64, dtype=torch.float32, device="cuda")
+    if name == "norm_pool":
+        arguments["x"] = first_tensor(arguments).to(stored).requires_grad_()
+
+    def work():
+        y = getattr(ops, name)(**arguments, dtype=stored)
+        return y.detach(), *torch.autograd.grad(y, list(differentiable(arguments).values()), y)
+
+    graph = torch.cuda.CUDAGraph()
+    work()
+    with torch.cuda.graph(graph):
+        replayed = work()
+    first_tensor(arguments).normal_()
+    graph.replay()
+    assert_identical(replayed, work())
+
+
 @every_op
 @modes
 def test_first_and_second_derivatives(device, name, training):
@@ -213,7 +294,7 @@ def test_opcheck(device):
     )
     norm, private = (weight, bias, None, None, 1e-5, False), torch.ops.uapml_ext
     torch.library.opcheck(private.norm_pool, (x, *norm))
-    torch.library.opcheck(private.conv_norm_pool, (images, filters, *norm))
+    torch.library.opcheck(private.conv_norm_pool, (images, filters, *norm, False, False))
     torch.library.opcheck(
         private.conv3x3, (images.permute(0, 2, 3, 1).cpu(), filters.detach().cpu(), True)
     )
@@ -227,6 +308,7 @@ def test_opcheck(device):
         ({"filters": torch.zeros(4, 2, 5, 5).double()}, r"expected \(4, 2, 3, 3\)"),
         ({"bias": torch.zeros(5).double()}, r"bias has shape \(5,\)"),
         ({"running_var": torch.ones(4).double().requires_grad_()}, "detach them"),
+        ({"dtype": torch.int32}, "pass a floating-point dtype"),
         ({"running_mean": None, "training": False}, "running_mean is NoneType"),
     ],
 )

@@ -39,7 +39,17 @@ class Block(nn.Module):
             norm.training,
             norm.momentum,
             norm.eps,
+            dtype=torch.bfloat16 if _autocasts_to_bfloat16(images) else None,
         )
+
+
+def _autocasts_to_bfloat16(images: Tensor) -> bool:
+    return (
+        images.is_cuda
+        and images.dtype is not torch.float64
+        and torch.is_autocast_enabled("cuda")
+        and torch.get_autocast_dtype("cuda") is torch.bfloat16
+    )
 
 
 def _can_fuse(conv: nn.Module, norm: nn.Module) -> bool:

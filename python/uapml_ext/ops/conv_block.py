@@ -27,14 +27,18 @@ def norm_pool(
     training: bool = False,
     momentum: float = 0.1,
     eps: float = 1e-5,
+    *,
+    dtype: torch.dtype | None = None,
 ) -> Tensor:
     """max_pool2d(relu(batch_norm(x, ...)), 2), for x of [n, channels, H, W].
 
     The arguments are those of `torch.nn.functional.batch_norm`, and as there, training updates the
     running statistics in place. x is copied unless its channels are last in memory.
+
+    `dtype` is that of the result. On a GPU, bfloat16 is then read and written as it is.
     """
-    call = twins.check_pool(x, running_mean, running_var, weight, bias, training, eps)
-    return collect(_POOL(call), x, running_mean, running_var, training, momentum)
+    call = twins.check_pool(x, running_mean, running_var, weight, bias, training, eps, dtype)
+    return collect(_POOL(call), running_mean, running_var, training, momentum, dtype)
 
 
 def conv_norm_pool(
@@ -47,21 +51,25 @@ def conv_norm_pool(
     training: bool = False,
     momentum: float = 0.1,
     eps: float = 1e-5,
+    *,
+    dtype: torch.dtype | None = None,
 ) -> Tensor:
     """norm_pool(conv3x3(images, filters), ...).
 
     For images of up to four channels that need no gradient, as in a network's first block, the
-    convolution's output is never stored.
+    convolution's output is never stored. On a GPU it then uses TF32 where torch's convolutions
+    may. With a `dtype` of bfloat16, a GPU also convolves in that, or in TF32.
     """
     call = twins.check_block(
-        images, filters, running_mean, running_var, weight, bias, training, eps
+        images, filters, running_mean, running_var, weight, bias, training, eps, dtype
     )
     if images.shape[1] <= _MOST_FUSED_CHANNELS and not images.requires_grad:
-        outputs = _BLOCK(BlockCall(call.images.contiguous(), *call[1:]))
+        outputs = _BLOCK(BlockCall(call.images.to(call.weight.dtype).contiguous(), *call[1:]))
     else:
-        x = _convolve(ConvCall(channels_last(call.images), call.filters))
-        outputs = _POOL(PoolCall(x.to(call.weight.dtype), *call[2:]))
-    return collect(outputs, images, running_mean, running_var, training, momentum)
+        stored = torch.bfloat16 if call.narrow else call.weight.dtype
+        x = _convolve(ConvCall(channels_last(call.images.to(stored)), call.filters.to(stored)))
+        outputs = _POOL(PoolCall(x.to(stored), *call[2:7]))
+    return collect(outputs, running_mean, running_var, training, momentum, dtype)
 
 
 def conv3x3(x: Tensor, filters: Tensor) -> Tensor:
@@ -80,17 +88,20 @@ def _convolve(call: ConvCall) -> Tensor:
     return channels_last(torch.nn.functional.conv2d(x, filters, padding=1))
 
 
-def _pooled(like: Tensor, shape: tuple[int, int, int, int], tape: int) -> tuple[Tensor, ...]:
-    empty = like.new_empty
-    return empty(*shape), empty(shape[3]), empty(shape[3]), empty(tape)
+def _pooled(
+    weight: Tensor, shape: tuple[int, ...], dtype: torch.dtype, tape: int, marks: torch.dtype
+) -> tuple[Tensor, ...]:
+    """y, the statistics, and the tapes: `tape` numbers, and one of `marks` for each of y."""
+    empty = weight.new_empty
+    y, marked = empty(shape, dtype=dtype), empty(shape if tape else (0,), dtype=marks)
+    return y, empty(shape[3]), empty(shape[3]), empty(tape), marked
 
 
 # csrc/ops/conv_block.h lays out both tapes.
 def _allocate_pool(call: PoolCall, record: bool) -> tuple[Tensor, ...]:
     count, height, width, channels = call.x.shape
-    cells = count * (height // 2) * (width // 2)
-    tape = (2 + cells) * channels if record else 0
-    return _pooled(call.x, (count, height // 2, width // 2, channels), tape)
+    shape, dtype = (count, height // 2, width // 2, channels), call.x.dtype
+    return _pooled(call.weight, shape, dtype, 2 * channels if record else 0, dtype)
 
 
 def _allocate_block(call: BlockCall, record: bool) -> tuple[Tensor, ...]:
@@ -98,15 +109,15 @@ def _allocate_block(call: BlockCall, record: bool) -> tuple[Tensor, ...]:
     channels, taps = call.filters.shape[0], 9 * planes
     shape = (count, height // 2, width // 2, channels)
     tape = 2 * (1 + taps) * channels + taps if record else 0
-    winners = call.images.new_empty(size=shape if record else (0,), dtype=torch.uint8)
-    return *_pooled(call.images, shape, tape), winners
+    dtype = torch.bfloat16 if call.narrow else call.weight.dtype
+    return _pooled(call.weight, shape, dtype, tape, torch.uint8)
 
 
 def _allocate_conv(call: ConvCall, record: bool) -> tuple[Tensor, ...]:
     return (call.x.new_empty(*call.x.shape[:3], call.filters.shape[0]),)
 
 
-_POOL = FusedOp("norm_pool", PoolCall, _allocate_pool, twins.pool, tapes=1)
+_POOL = FusedOp("norm_pool", PoolCall, _allocate_pool, twins.pool, tapes=2)
 _BLOCK = FusedOp(
     "conv_norm_pool", BlockCall, _allocate_block, twins.block, tapes=2, data_first=True
 )

@@ -27,7 +27,8 @@ class _Forward(torch.autograd.Function):
         # A graph of its own, whose backward pass is the kernel even when ours is being recorded.
         ctx.inputs = [one.detach().requires_grad_() for one in (x, weight, bias)]
         with torch.enable_grad():
-            ctx.y = norm_pool(ctx.inputs[0], *ctx.moments, *ctx.inputs[1:], True, 1.0, eps)
+            (x, weight, bias), (mean, variance) = ctx.inputs, ctx.moments
+            ctx.y = norm_pool(x, mean, variance, weight, bias, True, 1.0, eps)
         return ctx.y.detach()
 
     @staticmethod

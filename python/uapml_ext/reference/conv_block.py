@@ -13,7 +13,10 @@ _IMAGES = "[n, channels, H, W]"
 
 
 class PoolCall(NamedTuple):
-    """The checked arguments of `norm_pool`. Without a mean and variance it uses the batch's."""
+    """The checked arguments of `norm_pool`. Without a mean and variance it uses the batch's.
+
+    The result has the dtype of x, which on a GPU may be bfloat16.
+    """
 
     x: Tensor
     weight: Tensor
@@ -33,6 +36,8 @@ class BlockCall(NamedTuple):
     mean: Tensor | None
     variance: Tensor | None
     eps: float
+    rounded: bool  # the convolution may use TF32
+    narrow: bool  # the result is in bfloat16
 
 
 class ConvCall(NamedTuple):
@@ -51,10 +56,12 @@ def norm_pool(
     training: bool = False,
     momentum: float = 0.1,
     eps: float = 1e-5,
+    *,
+    dtype: torch.dtype | None = None,
 ) -> Tensor:
     """The twin of `uapml_ext.ops.norm_pool`."""
-    call = check_pool(x, running_mean, running_var, weight, bias, training, eps)
-    return collect(pool(*call), x, running_mean, running_var, training, momentum)
+    call = check_pool(x, running_mean, running_var, weight, bias, training, eps, dtype)
+    return collect(pool(*call), running_mean, running_var, training, momentum, dtype)
 
 
 def conv_norm_pool(
@@ -67,10 +74,14 @@ def conv_norm_pool(
     training: bool = False,
     momentum: float = 0.1,
     eps: float = 1e-5,
+    *,
+    dtype: torch.dtype | None = None,
 ) -> Tensor:
     """The twin of `uapml_ext.ops.conv_norm_pool`."""
-    call = check_block(images, filters, running_mean, running_var, weight, bias, training, eps)
-    return collect(block(*call), images, running_mean, running_var, training, momentum)
+    call = check_block(
+        images, filters, running_mean, running_var, weight, bias, training, eps, dtype
+    )
+    return collect(block(*call), running_mean, running_var, training, momentum, dtype)
 
 
 def conv3x3(x: Tensor, filters: Tensor) -> Tensor:
@@ -86,18 +97,21 @@ def pool(
     variance: Tensor | None,
     eps: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The pooled images, and the statistics that normalised them."""
+    """The pooled images, and the mean and unbiased variance behind them."""
+    stored, x = x.dtype, x.to(weight.dtype)
     with without_autocast(x.device):
         y = batch_norm(channels_first(x), mean, variance, weight, bias, mean is None, 0.0, eps)
         y = channels_last(max_pool2d(y, 2).relu())
     if mean is None or variance is None:
-        variance, mean = torch.var_mean(x.detach(), (0, 1, 2), correction=0)
-    return y, mean, variance
+        variance, mean = torch.var_mean(x.detach(), (0, 1, 2))
+    return y.to(stored), mean, variance
 
 
 def block(*arguments: object) -> tuple[Tensor, Tensor, Tensor]:
     call = BlockCall._make(arguments)
-    return pool(convolve(channels_last(call.images), call.filters)[0], *call[2:])
+    x = convolve(channels_last(call.images.to(call.filters.dtype)), call.filters)[0]
+    y, mean, variance = pool(x, *call[2:7])
+    return y.bfloat16() if call.narrow else y, mean, variance
 
 
 def convolve(x: Tensor, filters: Tensor) -> tuple[Tensor]:
@@ -115,21 +129,19 @@ def channels_last(x: Tensor) -> Tensor:
 
 def collect(
     outputs: Sequence[Tensor],
-    x: Tensor,
     running_mean: Tensor | None,
     running_var: Tensor | None,
     training: bool,
     momentum: float,
+    dtype: torch.dtype | None,
 ) -> Tensor:
     """The pooled images, once the running statistics have taken in the batch's."""
     if training and running_mean is not None and running_var is not None:
-        pixels = x.shape[0] * x.shape[2] * x.shape[3]
         with torch.no_grad():
             running_mean.lerp_(outputs[1].to(running_mean.dtype), momentum)
-            running_var.lerp_(
-                (outputs[2] * (pixels / (pixels - 1))).to(running_var.dtype), momentum
-            )
-    return channels_first(outputs[0])
+            running_var.lerp_(outputs[2].to(running_var.dtype), momentum)
+    y = channels_first(outputs[0])
+    return y if dtype is None or dtype is y.dtype else y.to(dtype)
 
 
 def check_pool(
@@ -140,9 +152,12 @@ def check_pool(
     bias: Tensor,
     training: bool,
     eps: float,
+    dtype: torch.dtype | None,
 ) -> PoolCall:
     check = Checker("norm_pool", "x", x)
-    x = _check_images(check, "x", x, 2)
+    shape = _check_images(check, "x", x, 2)
+    if not (_is_narrow(check, dtype) and x.dtype is dtype):
+        x = check.floats("x", x, shape)
     norm = _check_norm(check, x.shape[1], mean, variance, weight, bias, training)
     return PoolCall(channels_last(x), *norm, float(eps))
 
@@ -156,28 +171,48 @@ def check_block(
     bias: Tensor,
     training: bool,
     eps: float,
+    dtype: torch.dtype | None,
 ) -> BlockCall:
     check = Checker("conv_norm_pool", "images", images)
-    images = _check_images(check, "images", images, 2)
-    filters = _check_filters(check, filters, images.shape[1])
+    shape = _check_images(check, "images", images, 2)
+    narrow = _is_narrow(check, dtype)
+    if not (narrow and images.dtype is dtype):
+        images = check.floats("images", images, shape)
+    filters = _check_filters(check, filters, shape[1])
     norm = _check_norm(check, filters.shape[0], mean, variance, weight, bias, training)
-    return BlockCall(images, filters, *norm, float(eps))
+    rounded = images.is_cuda and (narrow or _allows_tf32())
+    return BlockCall(images, filters, *norm, float(eps), rounded, narrow)
 
 
 def check_conv(x: Tensor, filters: Tensor) -> ConvCall:
     check = Checker("conv3x3", "x", x)
-    x = _check_images(check, "x", x, 1)
+    x = check.floats("x", x, _check_images(check, "x", x, 1))
     return ConvCall(channels_last(x), _check_filters(check, filters, x.shape[1]))
 
 
-def _check_images(check: Checker, name: str, x: Tensor, least: int) -> Tensor:
+def _is_narrow(check: Checker, dtype: torch.dtype | None) -> bool:
+    """Whether a kernel stores the result in the dtype asked for, which is then bfloat16."""
+    if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
+        raise TypeError(f"{check.op}: dtype is {dtype!r}; pass a floating-point dtype or None")
+    return dtype is torch.bfloat16 and check.dtype is torch.float32 and check.first.is_cuda
+
+
+def _allows_tf32() -> bool:
+    return bool(torch.backends.cudnn.conv.fp32_precision == "tf32")  # type: ignore[attr-defined]
+
+
+# As torch.compiler.assume_constant_result does, which takes a second to import.
+_allows_tf32._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def _check_images(check: Checker, name: str, x: Tensor, least: int) -> torch.Size:
     shape = check.rank(name, x, (4,), _IMAGES)
     if shape[1] < 1 or shape[2] < least or shape[3] < least:
         raise check.error(
             f"{name} has shape {tuple(shape)}; expected {_IMAGES} with a channel, and H and W of "
             f"at least {least}"
         )
-    return check.floats(name, x, shape)
+    return shape
 
 
 def _check_filters(check: Checker, filters: Tensor, channels: int) -> Tensor:
