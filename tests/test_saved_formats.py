@@ -26,7 +26,8 @@ DATA = ImageSet(
     tuple(map(str, range(20))),
 )
 LOG_PROBABILITIES = [-0.79813, -1.76953, -0.96912]
-LAST_LOSS = 0.19599
+# Builds that round differently end at one or the other.
+LAST_LOSSES = (0.19599, 0.19532)
 
 
 @pytest.fixture
@@ -50,4 +51,4 @@ def test_format_1_predicts_as_it_did(run):
 def test_format_1_resumes_as_it_would_have_gone_on(run):
     history = uapml_ext.train(DATA, run, resume=True, device="cpu", progress=False).history
     assert [line.iteration for line in history] == [30, 32]
-    assert history[-1].loss == pytest.approx(LAST_LOSS, rel=1e-3)
+    assert history[-1].loss in [pytest.approx(loss, rel=1e-4) for loss in LAST_LOSSES]
