@@ -39,10 +39,11 @@ def main(
     """Compare each op with PyTorch and its peers. Compiling the rivals takes most of the time."""
     where = torch.device(device)
     torch.backends.cudnn.benchmark = True
-    cases = [c for c in CASES if re.search(only, f"{c.group}: {c.name}") and (c.quick or not quick)]
+    known = CASES + (conv_cases.GPU_CASES if where.type == "cuda" else [])
+    cases = [c for c in known if re.search(only, f"{c.group}: {c.name}") and (c.quick or not quick)]
     if not cases:
         raise typer.BadParameter(
-            f"no case matches; the groups are {sorted({c.group for c in CASES})}"
+            f"no case matches; the groups are {sorted({c.group for c in known})}"
         )
     machine = {
         "device": torch.cuda.get_device_name(where) if where.type == "cuda" else platform.machine(),
