@@ -56,7 +56,7 @@ def task_search(
 ) -> tuple[Tensor, Tensor]:
     """The twin of `uapml_ext.task_search`. It holds [B, T, N, H] numbers at once."""
     call = check_task(
-        support, prompt, memory, prompt_weight, head_weight, head_bias, merge, labels, k
+        support, prompt, memory, prompt_weight, head_weight, head_bias, labels, merge, k
     )
     return collect(search_tasks(*call), support.dim() == 2)
 
@@ -112,8 +112,8 @@ def check_task(
     prompt_weight: Tensor,
     head_weight: Tensor,
     head_bias: Tensor,
-    merge: str,
     labels: Tensor | None,
+    merge: str,
     k: int,
 ) -> TaskCall:
     check = Checker("task_search", "support", support)
