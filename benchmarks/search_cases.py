@@ -34,6 +34,13 @@ def _shift_probabilities(a: Tensor, w: Tensor, b: Tensor, ws: Tensor, prompts: T
     return (w[:, None] @ z).add_(b[:, None, :, None]).softmax(2).flatten(1, 2)
 
 
+def _summed_probabilities(a: Tensor, w: Tensor, b: Tensor, ws: Tensor, prompts: Tensor) -> Tensor:
+    """The same as a sum for each class. The compiler fuses them, and so never stores z."""
+    z = (a[..., None] + (ws @ prompts.mT).unsqueeze(-3)).relu()
+    logits = torch.stack([(z * row[:, None, :, None]).sum(2) for row in w.unbind(1)], 2)
+    return (logits + b[:, None, :, None]).softmax(2).flatten(1, 2)
+
+
 def _gate_probabilities(factors: Tensor, offsets: Tensor, prompts: Tensor) -> Tensor:
     logits = (factors @ prompts.mT).unflatten(1, offsets.shape[1:3])
     return logits.add_(offsets).softmax(2).flatten(1, 2)
@@ -64,24 +71,30 @@ def _task_contest(merge: str, sizes: tuple[int, ...], device: torch.device) -> C
             head_bias=bias, merge=merge,
         )[:1]  # fmt: skip
 
-    def theirs(cosines: Callable[..., Tensor], x: Inputs) -> Sequence[Tensor]:
+    def theirs(
+        probabilities: Callable[..., Tensor], cosines: Callable[..., Tensor], width: int, x: Inputs
+    ) -> Sequence[Tensor]:
         a, prompt, w, b = x.values()
-        probabilities: Callable[..., Tensor] = _shift_probabilities
         fixed: tuple[Tensor, ...] = (a, w, b, prompt_weight)
         if merge == "gate":
             scaled = a[:, :, None] * w[:, None]
-            probabilities = _gate_probabilities
             fixed = (scaled.flatten(1, 2) @ prompt_weight, (scaled.sum(3) + b[:, None])[..., None])
         own = normalize(probabilities(*fixed, prompt[:, None]))
-        width = tasks * examples * (ways if merge == "gate" else features)
         return [_best(partial(cosines, probabilities, own, *fixed), memory, width)]
 
-    name = "folded" if merge == "gate" else "chunked"
-    contenders: dict[str, Contender] = {
-        OURS: ours,
-        name: partial(theirs, _cosines),
-        f"{name}, compiled": partial(theirs, torch.compile(_cosines, dynamic=False)),
-    }
+    plain: Callable[..., Tensor]
+    name, plain, width = ("chunked", _shift_probabilities, tasks * examples * features)
+    if merge == "gate":
+        name, plain, width = ("folded", _gate_probabilities, tasks * examples * ways)
+    compiled = partial(torch.compile, dynamic=False)
+    contenders: dict[str, Contender] = {OURS: ours, name: partial(theirs, plain, _cosines, width)}
+    if device.type == "cpu":
+        contenders[f"{name}, compiled"] = partial(theirs, plain, compiled(_cosines), width)
+    else:  # Launches count on a GPU, so the compiler gets the whole search, in one piece.
+        contenders["whole, compiled"] = partial(compiled(theirs), plain, _cosines, 1)
+        if merge == "shift":
+            summed = partial(compiled(theirs), _summed_probabilities, _cosines, 1)
+            contenders["summed, compiled"] = summed
     per_prompt = tasks * examples * (ways - 1) * (size if merge == "gate" else features)
     flops = 2.0 * stored * (per_prompt + features * size * (merge == "shift"))
     return Contest(inputs, contenders, flops, tolerance=1e-5)
@@ -89,6 +102,12 @@ def _task_contest(merge: str, sizes: tuple[int, ...], device: torch.device) -> C
 
 def _plain_cosines(outputs: Tensor, candidates: Tensor) -> Tensor:
     return (outputs @ candidates.T).div_(torch.linalg.vector_norm(candidates, dim=1))
+
+
+def _summed_cosines(outputs: Tensor, candidates: Tensor) -> Tensor:
+    """A sum for each task. The compiler fuses them, and so reads the candidates once."""
+    scale = candidates.square().sum(1).rsqrt()
+    return torch.stack([(candidates * row).sum(1) * scale for row in outputs])
 
 
 def _cosine_contest(tasks: int, stored: int, size: int, device: torch.device) -> Contest:
@@ -103,6 +122,11 @@ def _cosine_contest(tasks: int, stored: int, size: int, device: torch.device) ->
         "whole, compiled": partial(whole, torch.compile(_plain_cosines, dynamic=False)),
         "chunked": lambda x: [_best(partial(_plain_cosines, normalize(x)), candidates, size)],
     }
+    if device.type == "cuda":
+        compiled = partial(torch.compile, dynamic=False)
+        contenders["whole, compiled"] = partial(compiled(whole), _plain_cosines)
+        if tasks <= 16:
+            contenders["summed, compiled"] = partial(compiled(whole), _summed_cosines)
     # These two are spared the candidates' norms, which are divided out once, beforehand.
     units = normalize(candidates)
     contenders["prenormalised"] = lambda x: (normalize(x) @ units.T).max(1, keepdim=True)[:1]
@@ -119,6 +143,7 @@ def _cosine_contest(tasks: int, stored: int, size: int, device: torch.device) ->
 _TASK_SIZES = [
     (4, 5, 25, 128, 64, 10_000),
     (4, 5, 25, 128, 64, 100),
+    (4, 5, 25, 128, 64, 100_000),
     (3, 7, 14, 77, 37, 100_000),
     (1, 5, 5, 64, 64, 1_000_000),
 ]
@@ -129,6 +154,9 @@ _COSINE_SIZES = [
     (32, 10_000, 125),
     (9, 100_000, 77),
     (1, 1_000_000, 125),
+    (4, 1_000_000, 125),
+    (4, 1_000_000, 128),
+    (4, 1_000_000, 25),
     (32, 1_000_000, 25),
     (16, 10_000, 1000),
 ]
