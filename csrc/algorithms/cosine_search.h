@@ -1,4 +1,4 @@
-// cosine_search, and the merge of the slabs' heaps that ends both searches.
+// cosine_search, and the merge of the slabs' lists that ends both searches.
 #pragma once
 
 #include "algorithms/ranking.h"
@@ -8,15 +8,19 @@ namespace uapml::UAPML_TARGET {
 template <class T>
 class Algorithm<CosineSearch<T>> {
  public:
+  static constexpr int kThreads = 128, kBlocksPerProcessor = 16 / sizeof(T);
+
   static Work work(const CosineSearch<T>& p) { return Slab<T>::work(p, 2.0 * p.size + 40); }
 
   UAPML_INLINE Algorithm(const CosineSearch<T>& problem, int, Arena& arena)
       : p(problem),
-        block_(p.per_task ? 1 : least(kBlock, ceil_div(p.tasks, p.task_blocks))),
+        dots_(p, arena),
+        block_(dots_.block),
+        chunk_(dots_.chunk),
         // Lanes across the tasks need no sum across lanes, but need enough tasks to fill them.
         // The two ways round differently, so the choice ignores how the tasks were shared out.
-        across_tasks_(!p.per_task && p.tasks >= (p.size < 64 ? 6 : 12) && p.size <= 512),
-        chunk_(least(most(kChunkBytes / int(sizeof(T)) / most(p.size, 1) / 48, 1) * 48, 240)),
+        across_tasks_(kCanRunAcrossTasks && !p.per_task && p.tasks >= (p.size < 64 ? 6 : 12) &&
+                      p.size <= 512),
         transposed_(arena.matrix<T>(across_tasks_ ? p.size : 0, block_)),
         scores_(across_tasks_ ? arena.matrix<T>(chunk_, block_) : arena.matrix<T>(block_, chunk_)),
         task_scale_(arena.vector<T>(block_)),
@@ -29,37 +33,31 @@ class Algorithm<CosineSearch<T>> {
     for (int task = slab.first_task; task < slab.end_task; task += block_) {
       const int tasks = least(block_, slab.end_task - task);
       const auto outputs = p.outputs.from(task);
-      inverse_norms(team, tasks, outputs, task_scale_);
+      inverse_norms(team, tasks, p.size, outputs, task_scale_);
       if (across_tasks_) team.transpose(tasks, p.size, transposed_, outputs);
       for (Index first = slab.begin; first < slab.end; first += chunk_) {
         const int count = int(least<Index>(chunk_, slab.end - first));
         const auto vectors = p.vectors.from((p.per_task ? task * p.candidates : 0) + first);
-        if (across_tasks_) {
-          team.product(count, tasks, p.size, scores_, vectors, transposed_, {});
-          inverse_norms(team, count, vectors, scale_);
-          rank_across_tasks(team, slab, task, tasks, first, count);
-        } else {
-          team.dots(tasks, count, p.size, scores_, outputs, vectors, {});
-          inverse_norms(team, count, vectors, scale_);
-          slab.rank(team, task, tasks, first, count, scores_, [&](int i, auto at) {
-            return cosine(at.load(scores_[i]), at.load(scale_), at.all(task_scale_[i]));
-          });
+        if constexpr (kCanRunAcrossTasks) {
+          if (across_tasks_) {
+            team.product(count, tasks, p.size, scores_, vectors, transposed_, {});
+            inverse_norms(team, count, p.size, vectors, scale_);
+            rank_across_tasks(team, slab, task, tasks, first, count);
+            continue;
+          }
         }
+        dots_.multiply(team, tasks, count, scores_, outputs, vectors, scale_);
+        invert_squares(team, count, scale_);
+        slab.rank(team, task, tasks, first, count, scores_, [&](int i, auto at) {
+          return cosine(at.load(scores_[i]), at.load(scale_), at.all(task_scale_[i]));
+        });
       }
     }
+    slab.finish(team);
   }
 
  private:
-  // A chunk of candidates is read twice, the second time from L1.
-  static constexpr int kBlock = 64, kChunkBytes = 16 << 10;
-
-  template <class Team>
-  UAPML_KERNEL void inverse_norms(Team& team, int rows, Matrix<const T> m, T* out) const {
-    team.row_sums(
-        rows, p.size, [=](int i, auto at) { return at.load(m[i]) * at.load(m[i]); },
-        [=](int i, T square) { out[i] = square; });
-    team.columns(rows, [=](auto at) { at.store(out, inverse_norm(at.load(out))); });
-  }
+  static constexpr bool kCanRunAcrossTasks = CandidateDots<T>::kCanRunAcrossTasks;
 
   template <class Team>
   UAPML_KERNEL void rank_across_tasks(Team& team, const Slab<T>& slab, int task, int tasks,
@@ -74,15 +72,15 @@ class Algorithm<CosineSearch<T>> {
       at.store(top_, top);
     });
     team.rows(tasks, [&](int i) {
-      if (!(top_[i] > slab.heap(task + i).threshold())) return;
-      slab.offer(task + i, first, count, scores_.data + i, scores_.stride);
+      const Shortlist<T> list = slab.list(task + i);
+      if (top_[i] > list.threshold()) list.offer(first, count, scores_.data + i, scores_.stride);
     });
   }
 
   const CosineSearch<T>& p;
-  const int block_;
+  const CandidateDots<T> dots_;
+  const int block_, chunk_;
   const bool across_tasks_;
-  const int chunk_;
   const Matrix<T> transposed_, scores_;
   T *const task_scale_, *const top_, *const scale_;
 };
@@ -90,30 +88,43 @@ class Algorithm<CosineSearch<T>> {
 template <class T>
 class Algorithm<MergeRanks<T>> {
  public:
+  static constexpr int kThreads = 1024, kBlocksPerProcessor = 1;
+
   static Work work(const MergeRanks<T>& p) {
-    return {p.tasks, 1, 200.0 * (p.k + double(p.slabs) * p.kept), kUnshared};
+    return {p.tasks, 1, (20.0 + 8 * p.slabs) * p.k, kUnshared, p.slabs};
   }
 
-  UAPML_INLINE Algorithm(const MergeRanks<T>& problem, int, Arena&) : p(problem) {}
+  UAPML_INLINE Algorithm(const MergeRanks<T>& problem, int, Arena& arena)
+      : p(problem),
+        scores_(arena.vector<T>(p.slabs)),
+        indices_(arena.vector<Index>(p.slabs)),
+        taken_(arena.vector<int>(p.slabs)) {}
 
+  // The slabs are in the candidates' order, so a tie goes to the first.
   template <class Team>
   UAPML_KERNEL void run(Team& team, int task, int) const {
-    const Heap<T> best{p.similarity[task], p.index[task], p.k};
-    team.once([&] {
-      best.clear();
-      for (Index i = 0; i < Index(p.slabs) * p.kept; ++i) {
-        best.offer(p.scores[task][i], p.indices[task][i]);
-      }
-      best.sort();
-    });
-    team.columns(p.k, [&](auto at) {
-      const auto score = at.load(best.scores);
-      at.store(best.scores, score == T(kNanRank) ? at.all(T(NAN)) : score);
-    });
+    const auto advance = [&](int slab, int taken) {
+      const Index place = Index(slab) * p.kept + taken;
+      const T score = taken < p.kept ? p.scores[task][place] : -T(INFINITY);
+      const Index index = taken < p.kept ? p.indices[task][place] : -1;
+      scores_[slab] = score, indices_[slab] = index, taken_[slab] = taken;
+    };
+    team.rows(p.slabs, [&](int slab) { advance(slab, 0); });
+    for (int place = 0; place < p.k; ++place) {
+      with_largest(team, p.slabs, scores_, [&](int slab) {
+        p.similarity[task][place] = scores_[slab] == T(kNanRank) ? T(NAN) : scores_[slab];
+        p.index[task][place] = indices_[slab];
+        advance(slab, taken_[slab] + 1);
+      });
+    }
   }
 
  private:
   const MergeRanks<T>& p;
+  // The best that is left of each slab's list.
+  T* const scores_;
+  Index* const indices_;
+  int* const taken_;
 };
 
 }  // namespace uapml::UAPML_TARGET

@@ -8,208 +8,182 @@
 
 namespace uapml::UAPML_TARGET {
 
-// What a task's own prompt and the stored ones both go through.
 template <class T>
-class PromptLogits {
- protected:
-  static constexpr int kChunk = 64;
-
-  UAPML_INLINE PromptLogits(const TaskSearch<T>& problem, int chunk, Arena& arena)
-      : p(problem),
-        others(p.ways - 1),
-        block(least(most(kLogitRows / most(others, 1), 1), most(p.examples, 1))),
-        logits(arena.matrix<T>(Index(block) * others, chunk)),
-        prompts_(arena.matrix<T>(p.size, chunk)),
-        u_(arena.matrix<T>(p.gate ? 0 : p.features, chunk)) {}
-
-  static double pair_cost(const TaskSearch<T>& p) {
-    return double(p.examples) * p.ways * ((p.gate ? p.size : 1.5 * p.features) + 20);
-  }
-
-  UAPML_KERNEL int real_examples(int task) const { return int(p.rows[task][0]); }
-  UAPML_KERNEL const T* features(int task, int example) const {
-    return p.support[Index(task) * p.examples + p.rows[task][1 + example]];
-  }
-  UAPML_KERNEL Matrix<T> factors(int task, int example) const {
-    return p.factors.from((p.gate ? Index(task) * p.examples + example : task) * others);
-  }
-
-  template <class Team>
-  UAPML_KERNEL void load_prompts(Team& team, int count, Matrix<const T> prompts) const {
-    team.transpose(count, p.size, prompts_, prompts);
-    if (!p.gate) team.product(p.features, count, p.size, u_, p.prompt_weight, prompts_, {});
-  }
-
-  // Fills `logits` for some of a task's examples, under the loaded prompts.
-  template <class Team>
-  UAPML_KERNEL void compute(Team& team, int task, int first, int examples, int count) const {
-    const auto offsets = Operand<T>::in_each_column(p.offsets[task] + Index(first) * others);
-    if (p.gate) {
-      team.product(examples * others, count, p.size, logits, factors(task, first), prompts_,
-                   offsets);
-      return;
-    }
-    for (int i = 0; i < examples; ++i) {
-      const Index row = Index(i) * others;
-      team.product(others, count, p.features, logits.from(row), factors(task, 0),
-                   Rectified<T>{u_, features(task, first + i)}, offsets.from(row, 0));
-    }
-  }
-
-  // Calls visit(class, term) with the terms of an example's softmax, and returns their sum.
-  template <class At, class F>
-  UAPML_KERNEL auto softmax_terms(At at, int example, F visit) const {
-    const Matrix<T> rows = logits.from(Index(example) * others);
-    auto top = at.all(T(0));
-    for (int c = 0; c < others; ++c) top = at.load(rows[c]) > top ? at.load(rows[c]) : top;
-    auto total = exponential(-top);
-    visit(others, total);
-    for (int c = 0; c < others; ++c) {
-      const auto term = exponential(at.load(rows[c]) - top);
-      visit(c, term);
-      total += term;
-    }
-    return total;
-  }
-
-  const TaskSearch<T>& p;
-  const int others;  // the classes but one
-  const int block;   // examples taken at a time
-  const Matrix<T> logits;
-
- private:
-  static constexpr int kLogitRows = 24;  // few enough to stay in L1
-
-  const Matrix<T> prompts_, u_;
-};
+double pair_cost(const TaskSearch<T>& p) {
+  return double(p.examples) * p.ways * ((p.gate ? p.size : 1.5 * p.features) + 20);
+}
 
 template <class T>
-class Algorithm<PrepareTasks<T>> : PromptLogits<T> {
-  using Base = PromptLogits<T>;
-  using Base::others, Base::p;
+UAPML_KERNEL Matrix<T> factors_of(const TaskSearch<T>& p, int task) {
+  return p.factors.from(Index(task) * (p.gate ? p.examples : 1) * (p.ways - 1));
+}
 
+template <class T>
+UAPML_KERNEL Heads<T> heads_of(const TaskSearch<T>& p, int task) {
+  return {p.examples,
+          p.ways - 1,
+          p.gate ? p.size : p.features,
+          factors_of(p, task),
+          p.support.from(Index(task) * p.examples),
+          p.offsets[task],
+          p.own[task],
+          p.labels ? p.labels[task] : nullptr};
+}
+
+// An item is a span of one task's examples.
+template <class T>
+class Algorithm<PrepareTasks<T>> {
  public:
+  static constexpr int kThreads = 256, kBlocksPerProcessor = 2;
+
   static Work work(const PrepareTasks<T>& p) {
     const double fold = p.gate ? double(p.examples) * p.ways * p.features * p.size : 0;
-    return {p.tasks, 1, fold + 8 * Base::pair_cost(p), 8 * p.examples};
+    return {p.tasks * spans(p), 1, (fold + 8 * pair_cost(p)) / most(spans(p), 1), 8 * p.span};
   }
 
   UAPML_INLINE Algorithm(const PrepareTasks<T>& problem, int, Arena& arena)
-      : Base(problem, 1, arena),
-        weight_(arena.matrix<T>(p.gate ? others : 0, p.features)),
-        scaled_(arena.matrix<T>(p.gate ? Index(this->block) * others : 0, p.features)) {}
+      : p(problem),
+        others_(p.ways - 1),
+        block_(least(examples_at_a_time(p), p.span)),
+        weight_(arena.matrix<T>(others_, p.features)),
+        scaled_(arena.matrix<T>(p.gate ? block_ * others_ : 0, p.features)),
+        u_(arena.vector<T>(p.gate ? 0 : p.features)),
+        logits_(arena.matrix<T>(block_ * others_, 1)) {}
 
   template <class Team>
-  UAPML_KERNEL void run(Team& team, int task, int) const {
-    team.once([&] {
-      Index* const rows = p.rows[task];
-      int count = 0;
-      for (int row = 0; row < p.examples; ++row) {
-        if (!p.labels || p.labels[task][row] != kPadding) rows[++count] = row;
-      }
-      rows[0] = count;
-    });
+  UAPML_KERNEL void run(Team& team, int item, int) const {
+    const int task = item / spans(p), begin = item % spans(p) * p.span;
     // The class of the largest bias is the one left out. That of an absent class is hugely
     // negative, and would swamp the others.
     const T* const bias = p.bias[task];
     int pivot = 0;
     for (int c = 1; c < p.ways; ++c) pivot = bias[c] > bias[pivot] ? c : pivot;
     const Matrix<const T> w{p.weight[task], p.features};
-    const Matrix<T> relative = p.gate ? weight_ : this->factors(task, 0);
-    team.each(others, p.features, [&](int c, auto at) {
-      at.store(relative[c], at.load(w[c + (c >= pivot)]) - at.load(w[pivot]));
+    const Matrix<T> factors = factors_of(p, task);
+    team.each(others_, p.features, [&](int c, auto at) {
+      const auto relative = at.load(w[c + (c >= pivot)]) - at.load(w[pivot]);
+      at.store(weight_[c], relative);
+      if (!p.gate && begin == 0) at.store(factors[c], relative);
     });
 
-    this->load_prompts(team, 1, p.prompt.from(task));
-    const int real = this->real_examples(task);
-    for (int first = 0; first < real; first += this->block) {
-      const int examples = least(this->block, real - first);
+    Heads<T> heads = heads_of(p, task);
+    if (!p.gate) {
+      heads.factors = weight_;
+      team.dots(1, p.features, p.size, {u_, 0}, p.prompt.from(task), p.prompt_weight, {});
+    }
+    const Matrix<const T> x{p.gate ? p.prompt[task] : u_, 1};
+    const int end = least(begin + p.span, p.examples);
+    for (int first = begin; first < end; first += block_) {
+      const int examples = least(block_, end - first), rows = examples * others_;
       // The gate's logits are linear in the prompt: (W * a) 1 + b + (W * a) Ws s.
       team.row_sums(
-          examples * others, p.gate ? p.features : 0,
+          rows, p.gate ? p.features : 0,
           [&](int i, auto at) {
             const auto term =
-                at.load(weight_[i % others]) * at.load(this->features(task, first + i / others));
+                at.load(weight_[i % others_]) * at.load(heads.shifts[first + i / others_]);
             at.store(scaled_[i], term);
             return term;
           },
           [&](int i, T sum) {
-            const int c = i % others;
-            p.offsets[task][Index(first) * others + i] =
-                sum + (bias[c + (c >= pivot)] - bias[pivot]);
+            const int c = i % others_;
+            p.offsets[task][first * others_ + i] = sum + (bias[c + (c >= pivot)] - bias[pivot]);
           });
       if (p.gate) {
-        team.product(examples * others, p.size, p.features, this->factors(task, first), scaled_,
+        team.product(rows, p.size, p.features, factors.from(first * others_), scaled_,
                      p.prompt_weight, {});
       }
-      this->compute(team, task, first, examples, 1);
+      heads.evaluate(team, !p.gate, first, examples, 1, logits_, x);
       team.each(examples, 1, [&](int i, auto at) {
-        T* const own = p.own[task] + Index(first + i) * p.ways;
-        const auto total = this->softmax_terms(at, i, [&](int c, auto x) { at.store(own + c, x); });
-        for (int c = 0; c < p.ways; ++c) at.store(own + c, at.load(own + c) / total);
+        probabilities(at, logits_.from(i * others_), heads.real(first + i),
+                      p.own[task] + (first + i) * p.ways);
       });
     }
-    team.row_sums(
-        1, real * p.ways, [&](int, auto at) { return at.load(p.own[task]) * at.load(p.own[task]); },
-        [&](int, T square) { *p.own_scale[task] = square; });
-    T* const scale = p.own_scale[task];
-    team.columns(1, [=](auto at) { at.store(scale, inverse_norm(at.load(scale))); });
   }
 
  private:
+  UAPML_INLINE static int spans(const PrepareTasks<T>& p) { return ceil_div(p.examples, p.span); }
+
+  template <class At>
+  UAPML_KERNEL void probabilities(At at, Matrix<T> logits, bool real, T* out) const {
+    auto top = at.all(T(0)), total = top;
+    const auto keep = [&](int c, auto term) { at.store(out + c, term), total += term; };
+    softmax_terms(
+        top, others_, [&](int c) { return at.load(logits[c]); },
+        [&](auto term) { keep(others_, term); }, keep);
+    for (int c = 0; c < p.ways; ++c) {
+      at.store(out + c, real ? at.load(out + c) / total : at.all(T(0)));
+    }
+  }
+
+  const PrepareTasks<T>& p;
+  const int others_;  // the classes but one
+  const int block_;   // examples taken at a time
   const Matrix<T> weight_, scaled_;
+  T* const u_;
+  const Matrix<T> logits_;
 };
 
 template <class T>
-class Algorithm<TaskSearch<T>> : PromptLogits<T> {
-  using Base = PromptLogits<T>;
-  using Base::kChunk, Base::p;
+class Algorithm<TaskSearch<T>> {
+  using Columns = PromptColumns<T>;
 
  public:
-  static Work work(const TaskSearch<T>& p) { return Slab<T>::work(p, Base::pair_cost(p)); }
+  // A thread's 80 sums and their operands fit in the 168 registers that this leaves it.
+  static constexpr int kThreads = 128, kBlocksPerProcessor = 3;
+
+  static Work work(const TaskSearch<T>& p) { return Slab<T>::work(p, pair_cost(p)); }
 
   UAPML_INLINE Algorithm(const TaskSearch<T>& problem, int, Arena& arena)
-      : Base(problem, kChunk, arena), sums_(arena.matrix<T>(2, kChunk)) {}
+      : p(problem),
+        columns_(p, arena),
+        prompts_(Columns::transposed(arena, p.size)),
+        u_(Columns::matrix(arena, p.gate ? 0 : p.features)),
+        dots_(Columns::matrix(arena, Columns::kTasks)),
+        squares_(Columns::matrix(arena, Columns::kTasks)),
+        own_scale_(arena.vector<T>(Columns::kTasks)) {}
 
   template <class Team>
   UAPML_KERNEL void run(Team& team, int item, int) const {
     const Slab<T> slab(team, p, item);
-    for (Index first = slab.begin; first < slab.end; first += kChunk) {
-      const int count = int(least<Index>(kChunk, slab.end - first));
-      this->load_prompts(team, count, p.memory.from(first));
-      for (int task = slab.first_task; task < slab.end_task; ++task) {
-        compare(team, task, count);
-        slab.rank(team, task, 1, first, count, sums_, [&](int, auto at) {
-          return cosine(at.load(sums_[0]), inverse_norm(at.load(sums_[1])),
-                        at.all(*p.own_scale[task]));
+    for (Index first = slab.begin; first < slab.end; first += Columns::kChunk) {
+      const int count = int(least<Index>(Columns::kChunk, slab.end - first));
+      columns_.transpose(team, count, p.size, prompts_, p.memory.from(first));
+      if (!p.gate) columns_.product(team, p.features, count, p.size, u_, p.prompt_weight, prompts_);
+      for (int task = slab.first_task; task < slab.end_task; task += Columns::kTasks) {
+        const int tasks = least(Columns::kTasks, slab.end_task - task);
+        // A single group of tasks keeps its scales from chunk to chunk.
+        if (first == slab.begin || slab.end_task - slab.first_task > Columns::kTasks) {
+          inverse_norms<Team, T>(team, tasks, p.examples * p.ways, p.own.from(task), own_scale_);
+        }
+        compare(team, task, tasks, count);
+        slab.rank(team, task, tasks, first, count, dots_, [&](int i, auto at) {
+          return cosine(at.load(dots_[i]), inverse_norm(at.load(squares_[i])),
+                        at.all(own_scale_[i]));
         });
       }
     }
+    slab.finish(team);
   }
 
  private:
-  // Leaves each candidate's dot product with the task's own probabilities, and its square.
+  // Leaves each candidate's dot product with a task's own probabilities, and its square.
   template <class Team>
-  UAPML_KERNEL void compare(Team& team, int task, int count) const {
-    fill(team, 2, count, sums_, T(0));
-    const int real = this->real_examples(task);
-    for (int first = 0; first < real; first += this->block) {
-      const int examples = least(this->block, real - first);
-      this->compute(team, task, first, examples, count);
-      team.sweep(examples, count, [&](int i, auto at) {
-        const T* const own = p.own[task] + Index(first + i) * p.ways;
-        auto dot = at.all(T(0)), square = dot;
-        const auto inverse = 1 / this->softmax_terms(at, i, [&](int c, auto term) {
-          dot += term * own[c];
-          square += term * term;
-        });
-        at.store(sums_[0], at.load(sums_[0]) + dot * inverse);
-        at.store(sums_[1], at.load(sums_[1]) + square * inverse * inverse);
-      });
+  UAPML_KERNEL void compare(Team& team, int task, int tasks, int count) const {
+    team.each(tasks, count, [&](int i, auto at) {
+      at.store(dots_[i], at.all(T(0))), at.store(squares_[i], at.all(T(0)));
+    });
+    const auto heads = [&](int i) { return heads_of(p, task + i); };
+    if (p.gate) {
+      columns_.template compare<false>(team, tasks, heads, count, prompts_, dots_, squares_);
+    } else {
+      columns_.template compare<true>(team, tasks, heads, count, u_, dots_, squares_);
     }
   }
 
-  const Matrix<T> sums_;
+  const TaskSearch<T>& p;
+  const Columns columns_;
+  const Matrix<T> prompts_, u_, dots_, squares_;
+  T* const own_scale_;
 };
 
 }  // namespace uapml::UAPML_TARGET

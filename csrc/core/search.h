@@ -6,12 +6,13 @@
 namespace uapml {
 
 // The candidates are cut into slabs, and the tasks into blocks. An item ranks one slab for one
-// block, and leaves each task's best in a heap. The number of slabs does not grow with the memory.
+// block, and leaves each task's best in a sorted list. The slabs do not multiply with the memory.
 template <class T>
 struct Ranking {
   int tasks, task_blocks, slabs;
   Index candidates;
-  int kept;               // the size of a heap
+  int unit;               // slabs start at its multiples
+  int kept;               // the length of a list
   Matrix<T> scores;       // [B, slabs * kept]
   Matrix<Index> indices;  // likewise
 };
@@ -39,15 +40,15 @@ struct TaskSearch : Ranking<T> {
   Matrix<const Index> labels;
   Matrix<const T> prompt, memory, prompt_weight, weight, bias;
 
-  // PrepareTasks writes these, for the real examples alone.
-  Matrix<Index> rows;   // [B, 1 + N]: how many there are, and where
-  Matrix<T> factors;    // of the prompt for the gate, [B * N * (C - 1), P]; else [B * (C - 1), H]
-  Matrix<T> offsets;    // [B, N * (C - 1)]
-  Matrix<T> own;        // [B, N * C]: the probabilities under the task's own prompt
-  Matrix<T> own_scale;  // [B, 1]: the inverse of their norm
+  // PrepareTasks writes these.
+  Matrix<T> factors;  // of the prompt for the gate, [B * N * (C - 1), P]; else [B * (C - 1), H]
+  Matrix<T> offsets;  // [B, N * (C - 1)]
+  Matrix<T> own;      // [B, N * C]: the probabilities under the task's own prompt, 0 for padding
 };
 
 template <class T>
-struct PrepareTasks : TaskSearch<T> {};
+struct PrepareTasks : TaskSearch<T> {
+  int span;  // the examples of an item
+};
 
 }  // namespace uapml

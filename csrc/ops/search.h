@@ -5,9 +5,38 @@
 
 namespace uapml {
 
+// An H100's. A smaller GPU runs the same blocks in more turns.
+constexpr int kProcessors = 132;
+
+// How a search fills a GPU.
+struct SearchGrid {
+  int blocks;        // a multiple of those that run at once
+  int candidates;    // fewer leave a block's lanes idle
+  int fewest_tasks;  // fewer would cost a block as much
+};
+
+template <class T>
+void share_among_threads(MergeRanks<T>& r, int threads) {
+  r.unit = 1;
+  r.slabs = int(most<Index>(least<Index>(threads, r.candidates / most(128, r.k)), 1));
+  r.task_blocks = most(least(r.tasks, threads / r.slabs), 1);
+}
+
+template <class T>
+void share_among_blocks(MergeRanks<T>& r, SearchGrid grid) {
+  // Past this many tasks a block gains nothing from reading a candidate once for them all. Long
+  // lists are slow to fill, so they get many slabs in any case.
+  constexpr int kMostTasks = 32, kPlacesForSlab = 16;
+  const int groups = most(ceil_div(r.tasks, kMostTasks), 1);
+  const int wanted = least(most(grid.blocks / groups, r.k / kPlacesForSlab), grid.blocks);
+  r.unit = grid.candidates;
+  r.slabs = int(most<Index>(least<Index>(wanted, ceil_div<Index>(r.candidates, r.unit)), 1));
+  r.task_blocks = most(least(ceil_div(r.tasks, grid.fewest_tasks), grid.blocks / r.slabs), groups);
+}
+
 // Shares the search out, and reads k and the outputs.
 template <class T>
-MergeRanks<T> read_ranking(Call& call, int tasks, const Argument& candidates) {
+MergeRanks<T> read_ranking(Call& call, int tasks, const Argument& candidates, SearchGrid grid) {
   call.require(candidates.dimensions >= 2, "a matrix of candidates");
   MergeRanks<T> r{};
   r.tasks = tasks;
@@ -18,36 +47,39 @@ MergeRanks<T> read_ranking(Call& call, int tasks, const Argument& candidates) {
   r.similarity = call.matrix<T>(call.next(), tasks, r.k);
   r.index = call.matrix<Index>(call.next(), tasks, r.k);
 
-  // An item for each thread, or a few for each multiprocessor of a large GPU.
-  const int items = call.context.device < 0 ? call.context.threads : 528;
-  r.slabs = int(most<Index>(least<Index>(items, r.candidates / most(128, r.k)), 1));
-  r.task_blocks = most(least(tasks, items / r.slabs), 1);
-  r.kept = int(most<Index>(least<Index>(r.k, ceil_div<Index>(r.candidates, r.slabs)), 1));
+  if (call.context.device < 0) {
+    share_among_threads(r, call.context.threads);
+  } else {
+    share_among_blocks(r, grid);
+  }
+  const Index longest = ceil_div<Index>(r.candidates, Index(r.unit) * r.slabs) * r.unit;
+  r.kept = int(most<Index>(least<Index>(r.k, least(longest, r.candidates)), 1));
   return r;
 }
 
 template <class T>
-void lay_out_heaps(Arena& arena, Ranking<T>& r) {
+void lay_out_lists(Arena& arena, Ranking<T>& r) {
   r.scores = arena.matrix<T>(r.tasks, Index(r.slabs) * r.kept);
   r.indices = arena.matrix<Index>(r.tasks, Index(r.slabs) * r.kept);
 }
 
 template <class T>
-void launch_cosine_search(Call& call) {
+void launch_cosine_search(Call& call, int processors = kProcessors) {
   const Argument &outputs = call.next(), &candidates = call.next();
   const int B = call.extent(outputs, -2, "tasks"), M = call.extent(outputs, -1, "outputs");
-  MergeRanks<T> ranking = read_ranking<T>(call, B, candidates);
   const bool per_task = candidates.dimensions == 3;
+  MergeRanks<T> ranking =
+      read_ranking<T>(call, B, candidates, {4 * processors, 32, per_task ? 1 : 4});
   const auto queries = call.matrix<const T>(outputs, B, M);
   const auto vectors =
       call.matrix<const T>(candidates, ranking.candidates, Index(M) * (per_task ? B : 1));
-  call.workspace([&](Arena& arena) { lay_out_heaps(arena, ranking); });
+  call.workspace([&](Arena& arena) { lay_out_lists(arena, ranking); });
   run_on_device(CosineSearch<T>{ranking, M, queries, {vectors.data, M}, per_task}, call.context);
   run_on_device(ranking, call.context);
 }
 
 template <class T>
-void launch_task_search(Call& call) {
+void launch_task_search(Call& call, int processors = kProcessors) {
   const Argument &support = call.next(), &prompt = call.next(), &memory = call.next();
   const Argument &prompt_weight = call.next(), &weight = call.next(), &bias = call.next();
   const Argument& labels = call.next();
@@ -60,7 +92,9 @@ void launch_task_search(Call& call) {
   const Index P = p.size = call.extent(memory, -1, "prompt dimensions");
   call.require(C > 0, "at least one class");
   call.limited(double(N) * C, "support examples times classes");
-  MergeRanks<T> ranking = read_ranking<T>(call, B, memory);
+  MergeRanks<T> ranking = read_ranking<T>(call, B, memory, {6 * processors, 128, 1});
+  // A GPU prepares each example in a block of its own, while an int can count them.
+  p.span = call.context.device < 0 || B * N > kMaxSize ? most(p.examples, 1) : 1;
 
   p.support = call.matrix<const T>(support, B * N, H);
   p.labels = call.optional<const Index>(labels, B, N);
@@ -70,12 +104,10 @@ void launch_task_search(Call& call) {
   p.weight = call.per_task<T>(weight, B, C * H);
   p.bias = call.per_task<T>(bias, B, C);
   call.workspace([&](Arena& arena) {
-    lay_out_heaps(arena, ranking);
-    p.rows = arena.matrix<Index>(B, 1 + N);
+    lay_out_lists(arena, ranking);
     p.factors = p.gate ? arena.matrix<T>(B * N * (C - 1), P) : arena.matrix<T>(B * (C - 1), H);
     p.offsets = arena.matrix<T>(B, N * (C - 1));
     p.own = arena.matrix<T>(B, N * C);
-    p.own_scale = arena.matrix<T>(B, 1);
   });
   static_cast<Ranking<T>&>(p) = ranking;
   run_on_device(p, call.context);

@@ -4,6 +4,7 @@
 
 #include "host_block.h"
 #include "scenario.h"
+#include "searches.h"
 
 namespace uapml {
 namespace {
@@ -95,26 +96,6 @@ void prompt_ops(Scenario<T>& s) {
   s.run("modulated_update", true, {update, settings, {s.normal({B, P})}, s.gradients(update)});
 }
 
-template <class T>
-Arguments ranking(Scenario<T>& s, Index tasks, Index k) {
-  return {number(k), s.output({tasks, k}), s.template output<Index>({tasks, k})};
-}
-
-template <class T>
-void searches(Scenario<T>& s) {
-  s.run("cosine_search", false, {{s.normal({3, 37}), s.normal({300, 37})}, ranking(s, 3, 4)});
-  s.run("cosine_search", false, {{s.normal({2, 5}), s.normal({2, 7, 5})}, ranking(s, 2, 9)});
-  // Enough tasks for lanes to run across them, and enough slabs to leave several in a block.
-  s.run("cosine_search", false, {{s.normal({7, 6}), s.normal({17000, 6})}, ranking(s, 7, 1)});
-  for (const char* merge : {"shift", "gate"}) {
-    const Index B = 2, N = 7, H = 70, P = 9, C = 6;
-    const Arguments tensors{
-        s.normal({B, N, H}),      s.normal({B, P}), s.normal({270, P}),  s.normal({H, P}, 0.3),
-        s.normal({B, C, H}, 0.2), s.normal({C}),    s.labels({B, N}, C), text(merge)};
-    s.run("task_search", false, {tensors, ranking(s, B, 3)});
-  }
-}
-
 struct BlockCase {
   Index n, planes, H, W, C;
   bool running, rounded, narrow;
@@ -186,7 +167,8 @@ void run_all() {
   }
   bad_label_makes_its_task_nan();
   compare<double>("prompt ops", prompt_ops<double>);
-  compare<double>("searches", searches<double>);
+  compare<double>("cosine_search", cosine_searches<double>);
+  compare<float>("task_search", task_searches<float>);
   compare_blocks<double>(
       {{3, 2, 19, 13, 5, false, false, false}, {1, 1, 4, 5, 3, true, false, false}});
   compare_blocks<float>({{1, 3, 7, 9, 40, false, true, true},

@@ -12,6 +12,7 @@ from torch.nn.functional import cosine_similarity
 from uapml_ext import reference
 from uapml_ext.ops import cosine_search, inner_step, task_search
 
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 dtypes = pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 merges = pytest.mark.parametrize("merge", ["shift", "gate"])
 both = pytest.mark.parametrize(
@@ -82,6 +83,38 @@ def test_cosine_search(backend, dtype, tasks, stored, size, k, per_task):
 def test_task_search(backend, dtype, sizes, k):
     arguments = task_arguments(**sizes, dtype=dtype, device=backend)
     assert_same_ranking(task_search, reference.task_search, arguments, sizes["T"], k)
+
+
+@needs_gpu
+@dtypes
+@pytest.mark.parametrize(
+    ("tasks", "stored", "size", "k"),
+    [(3, 300_001, 3, 2), (13, 70_001, 37, 3), (70, 12_001, 9, 40), (2, 50, 5000, 60)],
+)
+def test_cosine_search_that_fills_a_gpu(dtype, tasks, stored, size, k):
+    options = {"dtype": dtype, "device": "cuda"}
+    arguments = {
+        "outputs": normal(tasks, size, **options),
+        "candidates": normal(stored + 1, size, **options)[1:],  # off any alignment
+    }
+    assert_same_ranking(cosine_search, reference.cosine_search, arguments, stored, k)
+
+
+@needs_gpu
+@dtypes
+@merges
+@pytest.mark.parametrize(
+    "sizes",
+    [
+        {"B": 2, "N": 6, "H": 5, "P": 3, "C": 3, "T": 110_001},
+        {"B": 37, "N": 4, "H": 9, "P": 5, "C": 7, "T": 4000},
+        {"B": 2, "N": 3, "H": 700, "P": 500, "C": 45, "T": 150},  # past shared memory
+    ],
+    ids=["stored", "tasks", "wide"],
+)
+def test_task_search_that_fills_a_gpu(dtype, merge, sizes):
+    arguments = task_arguments(**sizes, merge=merge, padding=0.2, dtype=dtype, device="cuda")
+    assert_same_ranking(task_search, reference.task_search, arguments, sizes["T"], 4)
 
 
 @merges
@@ -181,6 +214,25 @@ def test_working_memory_does_not_grow_with_the_stored_tasks(set_threads, merge):
     assert allocated_bytes(task_search, small) == allocated_bytes(task_search, large)
 
 
+@needs_gpu
+@merges
+def test_a_cuda_graph_repeats_every_bit(merge):
+    arguments = task_arguments(T=20_000, merge=merge, dtype=torch.float32, device="cuda")
+
+    def search():
+        cosines = cosine_search(arguments["prompt"], arguments["memory"], 5)
+        return *task_search(**arguments, k=5), *cosines
+
+    search()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        replayed = search()
+    for _ in range(3):
+        arguments["memory"].normal_()
+        graph.replay()
+        assert_identical(replayed, search())
+
+
 def test_compiles_to_one_graph(device):
     arguments = task_arguments(device=device)
     pair = {"outputs": arguments["prompt"], "candidates": arguments["memory"], "k": 3}
@@ -192,7 +244,18 @@ def test_compiles_to_one_graph(device):
     torch.library.opcheck(torch.ops.uapml_ext.cosine_search, (outputs, candidates, 3, False))
 
 
+def test_a_repeated_call_is_converted_again():
+    outputs, candidates = normal(3, 8), normal(40, 8)
+    for arguments in (
+        (outputs, candidates),
+        (outputs[0], candidates),
+        (outputs, candidates.half()),
+    ):
+        assert_identical(cosine_search(*arguments), cosine_search(*arguments))
+
+
 def test_wrong_arguments_are_named():
+    cosine_search(normal(2, 3), normal(5, 3))
     with pytest.raises(ValueError, match=r"cosine_search: candidates has shape \(5, 4\).*\(5, 3\)"):
         cosine_search(normal(2, 3), normal(5, 4))
     with pytest.raises(ValueError, match="k is 0"):
