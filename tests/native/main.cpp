@@ -158,7 +158,7 @@ void run_all() {
       {2, 11, 3, 21, 5, 4, 1, "gate", "soft", true, true, true},
       {3, 6, 2, 19, 0, 2, 2, "shift", "none", false, false, false},
       {1, 40, 9, 130, 7, 13, 1, "shift", "none", false, true, false},
-      {70, 2, 1, 3, 2, 2, 1, "gate", "none", false, true, false},
+      {13, 2, 1, 3, 2, 2, 4, "gate", "none", false, true, false},
       {1, 6, 7, 300, 3, 2, 1, "gate", "none", true, false, false},
       {1, 0, 0, 5, 2, 2, 1, "gate", "none", true, true, false},
   };

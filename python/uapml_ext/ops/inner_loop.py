@@ -2,10 +2,9 @@
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
 
 from uapml_ext.ops.fused import FusedOp
-from uapml_ext.ops.known_calls import checked
+from uapml_ext.ops.known_calls import remembering
 from uapml_ext.reference.arguments import DEFAULT_PRIOR, Prior
 from uapml_ext.reference.inner_call import Adapted, InnerCall, check_call, collect
 from uapml_ext.reference.inner_loop import adapt
@@ -63,7 +62,7 @@ def inner_step(
         prior: the weight of the first of two zero-mean Gaussians, and their deviations.
         first_order: treat each step's gradient as a constant.
     """
-    call = (check_call if is_compiling() else checked)(
+    call = _checked(
         support, labels, query, head_weight, head_bias, ways, mean_scale, mu, rho, prompt_weight,
         prompt, steps, lr, prompt_lr, merge, modulation, gamma, noise, generator, prior,
         first_order,
@@ -94,4 +93,5 @@ def _allocate(call: InnerCall, record: bool) -> tuple[Tensor, ...]:
     )
 
 
+_checked = remembering(check_call)
 _OP = FusedOp("inner_step", InnerCall, _allocate, adapt, tapes=1)

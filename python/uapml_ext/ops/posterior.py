@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from uapml_ext.ops.fused import FusedOp
+from uapml_ext.ops.known_calls import remembering
 from uapml_ext.reference import posterior
 from uapml_ext.reference.arguments import DEFAULT_PRIOR, Prior
 
@@ -24,7 +25,7 @@ def sample_prompt(
         noise: [tasks, P]. None draws it from `generator`.
         prior: p, as the weight of the first of two zero-mean Gaussians, and their deviations.
     """
-    prompt, kl = _SAMPLE(posterior.check_sample(mu, rho, tasks, noise, generator, prior))
+    prompt, kl = _SAMPLE(_checked_sample(mu, rho, tasks, noise, generator, prior))
     return prompt, kl
 
 
@@ -47,7 +48,7 @@ def modulated_update(
         modulation: "none", "soft" (lr * sigma) or "hard" (lr where |mu| / sigma < gamma).
         gamma: None adapts the P // 2 dimensions of lowest |mu| / sigma.
     """
-    return _UPDATE(posterior.check_update(prompt, grad, mu, rho, lr, modulation, gamma))[0]
+    return _UPDATE(_checked_update(prompt, grad, mu, rho, lr, modulation, gamma))[0]
 
 
 def _allocate_sample(call: posterior.SampleCall, record: bool) -> tuple[Tensor, ...]:
@@ -59,5 +60,7 @@ def _allocate_update(call: posterior.UpdateCall, record: bool) -> tuple[Tensor, 
     return (torch.empty_like(call.prompt, memory_format=torch.contiguous_format),)
 
 
+_checked_sample = remembering(posterior.check_sample)
+_checked_update = remembering(posterior.check_update)
 _SAMPLE = FusedOp("sample_prompt", posterior.SampleCall, _allocate_sample, posterior.sample)
 _UPDATE = FusedOp("modulated_update", posterior.UpdateCall, _allocate_update, posterior.update)

@@ -1,20 +1,11 @@
 """PAML's search for the most similar stored task (Eq. 2 and 3), fused."""
 
-from collections.abc import Callable
-from operator import is_
-from typing import Any
-
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
 
 from uapml_ext.ops.fused import FusedOp
-from uapml_ext.ops.native import describe
+from uapml_ext.ops.known_calls import remembering
 from uapml_ext.reference import search
-
-# The type of the checked call, for arguments like some that the checks have passed unchanged.
-_passed: dict[bytes, Any] = {}
-_MOST_PASSED = 256  # a memory that grows never repeats
 
 
 def cosine_search(outputs: Tensor, candidates: Tensor, k: int = 1) -> tuple[Tensor, Tensor]:
@@ -27,7 +18,7 @@ def cosine_search(outputs: Tensor, candidates: Tensor, k: int = 1) -> tuple[Tens
         outputs: [B, M], or [M] for a single task.
         candidates: [T, M], or [B, T, M] if each task has its own.
     """
-    call = _checked(search.check_cosine, outputs, candidates, k)
+    call = _checked_cosine(outputs, candidates, k)
     return search.collect(_COSINE(call), outputs.dim() == 1)
 
 
@@ -58,23 +49,8 @@ def task_search(
         labels: [B, N], read only to leave out the padding, which is -100.
     """
     tensors = support, prompt, memory, prompt_weight, head_weight, head_bias, labels
-    call = _checked(search.check_task, *tensors, merge, k)
+    call = _checked_task(*tensors, merge, k)
     return search.collect(_TASK(call), support.dim() == 2)
-
-
-def _checked(check: Callable[..., Any], *arguments: Any) -> Any:
-    """The same as `check(*arguments)`, which takes a quarter of a small search."""
-    key = None if is_compiling() else describe(arguments)
-    if key is None:
-        return check(*arguments)
-    if call_type := _passed.get(key):
-        return call_type._make(arguments)
-    call = check(*arguments)
-    if all(map(is_, call, arguments)):
-        if len(_passed) >= _MOST_PASSED:
-            _passed.clear()
-        _passed[key] = type(call)
-    return call
 
 
 def _allocate(call: search.CosineCall | search.TaskCall, record: bool) -> tuple[Tensor, ...]:
@@ -82,6 +58,8 @@ def _allocate(call: search.CosineCall | search.TaskCall, record: bool) -> tuple[
     return empty(tasks, call.k), empty(tasks, call.k, dtype=torch.int64)
 
 
+_checked_cosine = remembering(search.check_cosine)
+_checked_task = remembering(search.check_task)
 _COSINE = FusedOp(
     "cosine_search", search.CosineCall, _allocate, search.search_cosines, differentiable=False
 )
