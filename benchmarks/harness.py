@@ -126,6 +126,13 @@ def matmul_gflops(device: torch.device) -> float:
     return 2 * size**3 / best / 1e9
 
 
+def copy_gigabytes(device: torch.device) -> float:
+    """Gigabytes a second that a large copy reads plus writes: the practical memory bandwidth."""
+    source = torch.randn(2**26 if device.type == "cpu" else 2**28, device=device)
+    best = min(_seconds(lambda x: [x.copy_(source)], source.clone(), 2, device) for _ in range(3))
+    return 2 * source.nbytes / best / 1e9
+
+
 def _check_agreement(
     case: Case, contenders: dict[str, Contender], inputs: Any, tolerance: float
 ) -> None:

@@ -20,7 +20,7 @@ import maml_cases
 import prompt_cases
 import run_cases
 import search_cases
-from harness import OURS, Result, matmul_gflops, measure
+from harness import OURS, Result, copy_gigabytes, matmul_gflops, measure
 from uapml_ext.ops import backend_info
 
 CASES = [*inner_cases.CASES, *prompt_cases.CASES, *search_cases.CASES, *conv_cases.CASES]
@@ -49,6 +49,7 @@ def main(
         "device": torch.cuda.get_device_name(where) if where.type == "cuda" else platform.machine(),
         "torch": str(torch.__version__),
         "torch.mm GFLOP/s": round(matmul_gflops(where)),
+        "copy GB/s": round(copy_gigabytes(where)),
         **backend_info(),
     }
     results = []
