@@ -14,6 +14,10 @@
 #define UAPML_UNROLL_BY(count)
 #endif
 
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
+#define UAPML_AMPERE
+#endif
+
 namespace uapml::UAPML_TARGET {
 
 constexpr int kWarpBits = 5, kWarp = 1 << kWarpBits;
@@ -27,10 +31,24 @@ UAPML_KERNEL double square_root(double x) { return sqrt(x); }
 UAPML_KERNEL float logarithm(float x) { return logf(x); }
 UAPML_KERNEL double logarithm(double x) { return log(x); }
 
+// NaN wins in both, as in torch.
+template <class T>
+UAPML_KERNEL T maximum(T a, T b) {
+  return a != a || a > b ? a : b;
+}
 template <class T>
 UAPML_KERNEL T relu(T x) {
   return x < 0 ? T(0) : x;
 }
+
+#ifdef UAPML_AMPERE
+// One instruction each, where nvcc spends two or more.
+UAPML_KERNEL float maximum(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+UAPML_KERNEL float relu(float x) { return maximum(x, 0.f); }
+#endif
 
 // The least b for which 2^b is at least n; 32 for zero.
 UAPML_KERNEL int bits_for(int n) {

@@ -5,10 +5,6 @@
 
 #include "cuda/lanes.h"
 
-#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
-#define UAPML_AMPERE
-#endif
-
 namespace uapml::UAPML_TARGET {
 
 template <class To, class From>
@@ -61,24 +57,14 @@ UAPML_KERNEL Pack<T, N> where(Pack<bool, N> condition, Pack<T, N> a, Pack<T, N> 
   return Pack<T, N>::of([&](int i) { return condition[i] ? a[i] : b[i]; });
 }
 
-// NaN wins, as in torch's pooling.
 template <class T, int N>
 UAPML_KERNEL Pack<T, N> maximum(Pack<T, N> a, Pack<T, N> b) {
-  return Pack<T, N>::of([&](int i) {
-#ifdef UAPML_AMPERE
-    if constexpr (std::is_same_v<T, float>) {
-      float larger;
-      asm("max.NaN.f32 %0, %1, %2;" : "=f"(larger) : "f"(a[i]), "f"(b[i]));
-      return larger;
-    }
-#endif
-    return a[i] != a[i] || a[i] > b[i] ? a[i] : b[i];
-  });
+  return Pack<T, N>::of([&](int i) { return maximum(a[i], b[i]); });
 }
 
 template <class T, int N>
 UAPML_KERNEL Pack<T, N> relu(Pack<T, N> x) {
-  return maximum(x, Pack<T, N>{});
+  return Pack<T, N>::of([&](int i) { return relu(x[i]); });
 }
 
 template <class T, int N>

@@ -10,14 +10,6 @@
 
 namespace uapml::UAPML_TARGET {
 
-#if __CUDA_ARCH__ >= 800
-// nvcc spends two instructions on a relu that keeps NaN.
-UAPML_KERNEL float relu(float x) {
-  asm("max.NaN.f32 %0, %1, 0f00000000;" : "=f"(x) : "f"(x));
-  return x;
-}
-#endif
-
 template <class T>
 class PromptColumns {
  public:

@@ -47,7 +47,7 @@ UAPML_KERNEL void sum_cells(Block block, T* spare, int m, int n, int k, int grai
     if (slice == 0 && own.row < m && own.column < n) {
       const int apart = 1 << (cell_bits + UnitBits);
       T sum = 0;
-      UAPML_UNROLL_BY(2) for (int pair = 0; pair < 1 << (slice_bits - 1); ++pair) {
+      UAPML_UNROLL_BY(2) for (int pair = 0; pair < (1 << slice_bits) / 2; ++pair) {
         sum += spare[rank + 2 * pair * apart] + spare[rank + (2 * pair + 1) * apart];
       }
       done(own.row, own.column, sum);
