@@ -8,7 +8,7 @@ namespace uapml::UAPML_TARGET {
 template <class T>
 class Algorithm<SumTasks<T>> {
  public:
-  static constexpr int kThreads = 1024;  // a thread for each number of a usual slab
+  static constexpr int kThreads = 512;  // with more, the registers spill
 
   static Work work(const SumTasks<T>& p) {
     int items = outer_slabs(p);

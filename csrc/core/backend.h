@@ -29,6 +29,10 @@
 
 namespace uapml {
 
+// The launchers cut work for an H100's processors. A smaller GPU runs the same blocks in more
+// turns.
+constexpr int kProcessors = 132;
+
 // Where a problem runs, and who provides its working memory.
 class Context {
  public:

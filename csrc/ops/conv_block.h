@@ -44,7 +44,7 @@ inline Bands cut_into_bands(Grid grid, int rows, Index item_pixels) {
 inline Bands norm_pool_bands(const Call& call, Grid grid, int parts) {
   if (call.context.device < 0) return cut_into_bands(grid, 2, 512);
   const Bands bands = cut_into_bands(grid, 2, 128);
-  const Index span = ceil_div<Index>(bands.count, most(528 / parts, 1));
+  const Index span = ceil_div<Index>(bands.count, most(4 * kProcessors / parts, 1));
   return span > bands.span ? cut_into_bands(grid, 2, span * 2 * grid.width) : bands;
 }
 

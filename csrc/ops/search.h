@@ -5,9 +5,6 @@
 
 namespace uapml {
 
-// An H100's. A smaller GPU runs the same blocks in more turns.
-constexpr int kProcessors = 132;
-
 // How a search fills a GPU.
 struct SearchGrid {
   int blocks;        // a multiple of those that run at once
