@@ -28,7 +28,7 @@ def unit(features):
     return features / features.square().mean(1, keepdim=True).clamp(min=1e-30).sqrt()
 
 
-def conv4(w, images, counted):
+def conv4(w, images, counted, scaled=unit):
     """Logits, with batch norm's statistics taken from the first `counted` images."""
     x = images
     for block in (f"backbone.blocks.{i}" for i in range(4)):
@@ -36,7 +36,7 @@ def conv4(w, images, counted):
         variance, mean = torch.var_mean(x[:counted], (0, 2, 3), correction=0, keepdim=True)
         scale, shift = (w[f"{block}.norm.{part}"][:, None, None] for part in ("weight", "bias"))
         x = max_pool2d(((x - mean) / (variance + 1e-5).sqrt() * scale + shift).relu(), 2)
-    return unit(x.flatten(1)) @ w["head.weight"].T + w["head.bias"]
+    return scaled(x.flatten(1)) @ w["head.weight"].T + w["head.bias"]
 
 
 def uphill(w, gradients, radius):
@@ -70,7 +70,7 @@ def anil(model, x, y, query):
     for _ in range(settings.inner_steps):
         loss = cross_entropy(x @ weight.T + bias, y)
         step = grad(loss, [weight, bias], create_graph=not settings.first_order)
-        weight, bias = weight - model.inner_lr * step[0], bias - model.inner_lr * step[1]
+        weight, bias = weight - settings.inner_lr * step[0], bias - settings.inner_lr * step[1]
     return query @ weight.T + bias, 0
 
 

@@ -1,5 +1,6 @@
 """Each baseline's update against a naive float64 version, and its place in the trainer."""
 
+from dataclasses import replace
 from functools import partial
 
 import naive_methods as naive
@@ -12,7 +13,7 @@ from torch._subclasses import FakeTensorMode
 from torch.nn.functional import cross_entropy
 
 from uapml_ext import UapmlError
-from uapml_ext.backbones import BACKBONES, Conv4
+from uapml_ext.backbones import BACKBONES, Conv4, Frozen, Pretrained
 from uapml_ext.data import feed
 from uapml_ext.methods import METHODS
 from uapml_ext.progress import bars
@@ -50,14 +51,14 @@ def update(loss, model):
 def naive_maml(name, model, batch):
     settings = model.settings
     start = {k: p for k, p in model.named_parameters() if k.startswith(("backbone", "head"))}
-    rates = dict.fromkeys(start, model.inner_lr)
+    rates = dict.fromkeys(start, settings.inner_lr)
     if name == "boil":
         rates |= {"head.weight": 0, "head.bias": 0}
     if name == "meta-sgd":
         rates = dict(zip(start, model.learned_rates, strict=True))
     if name == "sparse-maml":
         masks = [(m > 0) + (m - m.detach()) / 2 for m in model.scores]
-        rates = {key: model.inner_lr * mask for key, mask in zip(start, masks, strict=True)}
+        rates = {key: settings.inner_lr * mask for key, mask in zip(start, masks, strict=True)}
     if name != "sharp-maml":
         return naive.maml(start, rates, batch, settings)
     radius = 0 if settings.sharpness == "up" else settings.radius
@@ -103,8 +104,8 @@ def test_a_method_that_adapts_the_backbone_follows_its_equations(name, given, pa
 @pytest.mark.parametrize(
     ("name", "given"),
     [
-        ("anil", {}),
-        ("anil", {"first_order": True}),
+        ("anil", {"inner_lr": 0.3}),
+        ("anil", {"inner_lr": 0.3, "first_order": True}),
         ("protonet", {}),
         ("leo", {"code_size": 4, "encoder_weight": 0.3, "tuning_lr": 0.1}),
         ("leo", {"code_size": 4, "first_order": True}),
@@ -136,6 +137,42 @@ def test_a_method_on_features_follows_its_equations(name, given, padded, monkeyp
         close(model.predict(support, labels, query, 3).softmax(2), torch.stack(expected))
 
 
+def test_mamls_published_form_takes_raw_features_and_more_steps_at_test():
+    given = {"normalize": False, "batch_norm": "query", "inner_steps": 1, "extra_test_steps": 2}
+    model, batch = on_conv4("maml", **given), episodes(IMAGE, tasks=1)
+    start, raw = dict(model.named_parameters()), partial(naive.conv4, scaled=lambda x: x)
+    for training, steps in ((True, 1), (False, 3)):
+        settings = replace(model.settings, inner_steps=steps)
+        _, logits = naive.maml(start, dict.fromkeys(start, 0.1), batch, settings, network=raw)
+        close(model.train(training)(batch).logits, logits)
+
+
+def test_protonets_published_form_is_minus_the_squared_distance():
+    model = build("protonet", nn.Identity(), 5, normalize=False, mean_scale=1, learn_scale=False)
+    batch = episodes([5])
+    distances = torch.cdist(batch.query, batch.support.unflatten(1, (3, 2)).mean(2))
+    close(model(batch).logits.log_softmax(2), (-distances.square()).log_softmax(2))
+    assert not any(parameter.requires_grad for parameter in model.parameters())
+
+
+def test_meta_sgd_starts_as_maml_and_sparse_maml_with_half_its_weights():
+    torch.manual_seed(0)
+    learned, masked = (
+        build(name, Conv4(2, width=8), 16, inner_lr=0.25).rates()
+        for name in ("meta-sgd", "sparse-maml")
+    )
+    assert (learned.unique().tolist(), masked.unique().tolist()) == ([0.25], [0, 0.25])
+    assert masked.mean().item() == pytest.approx(0.125, rel=0.1)
+
+
+def test_layers_after_a_pretrained_network_get_unit_features_too():
+    pytest.importorskip("timm")
+    network, images = Pretrained("test_vit.r160_in1k", 16, weights=False), torch.rand(2, 3, 16, 16)
+    for backbone in (Frozen(network, 64), nn.Sequential(network, nn.Linear(64, 64))):
+        features = build("protonet", backbone, 64).embed(images.double())
+        close(features.square().mean(1).tolist(), [1.0, 1.0])
+
+
 @pytest.mark.parametrize("name", ["maml", "anil", "boil", "meta-sgd", "leo"])
 def test_the_meta_gradient_matches_finite_differences_and_first_order_does_not(name):
     batch, slopes = episodes(IMAGE, tasks=2), []
@@ -165,10 +202,19 @@ def test_a_prediction_is_the_same_alone_and_leaves_the_model_unchanged(name):
     with torch.no_grad():
         support, labels, query, _ = model.embed_batch(batch)
         together = model.predict(support, labels, query, 3)
+        # As a fitted classifier holds it.
+        close(model.requires_grad_(False).predict(support, labels, query, 3), together)
         # The last task has no padding of its own.
         close(model.predict(support[2:], labels[2:], query[2:, 4:5], 3), together[2:, 4:5])
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert all(parameter.grad is None for parameter in model.parameters())
+
+
+@pytest.mark.parametrize("name", ["maml", "leo"])
+def test_inference_mode_is_refused_where_adapting_takes_autograd(name):
+    model = on_conv4(name).eval()
+    with torch.inference_mode(), pytest.raises(UapmlError, match="use no_grad"):
+        model.predict(*model.embed_batch(episodes(IMAGE, tasks=1))[:3], 3)
 
 
 @pytest.mark.parametrize("name", ["maml", "sharp-maml"])

@@ -13,7 +13,7 @@ from torch.nn.functional import batch_norm, conv2d, leaky_relu, max_pool2d
 
 from uapml_ext import UapmlError
 from uapml_ext.backbones import Conv4, Frozen, PamlConv, Pretrained, ResNet12, build_backbone
-from uapml_ext.methods import METHODS
+from uapml_ext.methods import METHODS, leo
 from uapml_ext.ops.grouped_conv import grouped_conv3x3
 from uapml_ext.ops.norm_pool_twice import norm_pool_twice
 
@@ -69,6 +69,28 @@ def test_any_network_adapts_as_conv4_does(padded):
     close(wrapped.state_dict(), before)
 
 
+class Tokens(nn.Module):
+    """Takes an image's rows as tokens, and gives `arrange` of them to a batch norm."""
+
+    def __init__(self, arrange):
+        super().__init__()
+        self.arrange, self.layer, self.norm = arrange, nn.Linear(32, 4), nn.BatchNorm1d(4)
+
+    def forward(self, images):
+        x = self.norm(self.arrange(self.layer(images[:, 0]))).relu()
+        return x.mean(2) if x.dim() == 3 else x.view(len(images), -1, 4).mean(1)
+
+
+def test_tokens_along_the_batch_get_the_whole_support_sets_statistics():
+    def outcome(arrange):
+        torch.manual_seed(0)
+        return maml_on(Tokens(arrange), 4, inner_steps=2)(episodes(IMAGE))[:2]
+
+    close(outcome(lambda x: x.flatten(0, 1)), outcome(lambda x: x.mT))
+    with pytest.raises(UapmlError, match="16 rows for 6 images"):
+        outcome(lambda x: x.mean(0))
+
+
 def transformer():
     pytest.importorskip("timm")
     network = Pretrained("test_vit.r160_in1k", 16, weights=False)
@@ -99,8 +121,8 @@ def test_frozen_and_unused_parameters_stay_as_they_are(name):
     torch.manual_seed(0)
     backbone = Conv4(1, width=3)
     backbone.unused = nn.Parameter(torch.randn(4))
-    model, batch = maml_on(backbone, 6, name, inner_steps=1), episodes(IMAGE, tasks=1)
     backbone.blocks[1].requires_grad_(False)
+    model, batch = maml_on(backbone, 6, name, inner_steps=1), episodes(IMAGE, tasks=1)
     before, optimizer = copy.deepcopy(backbone), torch.optim.Adam(model.parameters())
     outcome = model(batch)
     if name == "maml":
@@ -158,6 +180,20 @@ def test_memory_at_test_grows_with_neither_steps_nor_episodes():
         return peak_bytes(partial(model.predict, *episodes(IMAGE, tasks=tasks)[:3], 3))
 
     assert max(peak(1, 20), peak(10, 2)) < 1.05 * peak(1, 2)
+
+
+def test_leos_memory_at_test_does_not_grow_with_the_square_of_a_support_set(monkeypatch):
+    model = maml_on(nn.Identity(), 4, "leo", code_size=8).eval()
+    support, labels = torch.randn(1, 240, 4).double(), torch.arange(3).repeat(1, 80)
+
+    @torch.no_grad()
+    def predict(count):
+        return model.predict(support[:, :count], labels[:, :count], support[:, :3], 3)
+
+    whole = predict(240)
+    monkeypatch.setattr(leo, "_PAIRS_AT_ONCE", 1000)
+    close(predict(240), whole)
+    assert peak_bytes(partial(predict, 240)) < 4 * peak_bytes(partial(predict, 60))
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import normalize
 
-from uapml_ext.backbones import Pretrained
+from uapml_ext.backbones import Frozen, Pretrained
 from uapml_ext.data import Batch
 from uapml_ext.errors import UapmlError
 from uapml_ext.memory import NO_MEMORY, Matches
@@ -60,9 +60,9 @@ class Method(nn.Module, ABC):
     def __init__(self, backbone: nn.Module, features: int, ways: int, settings: Any) -> None:
         super().__init__()
         self.backbone = backbone
-        scaled_already = any(isinstance(part, Pretrained) for part in backbone.modules())
+        network = backbone.network if isinstance(backbone, Frozen) else backbone
         asked = isinstance(settings, FeatureSettings) and settings.normalize
-        self.normalizes = asked and not scaled_already
+        self.normalizes = asked and not isinstance(network, Pretrained)  # which scales its own
 
     @property
     def capturable(self) -> bool:

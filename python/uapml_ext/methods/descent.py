@@ -20,6 +20,8 @@ def support_gradient(
 
     `share` is each example's weight in its task's mean, as one number or as [B, N].
     """
+    if torch.is_inference_mode_enabled():
+        raise UapmlError("this method takes gradients to adapt; use no_grad, not inference_mode")
     if not (exact and point.requires_grad):
         point = point.detach().requires_grad_()
     with torch.enable_grad():

@@ -23,7 +23,7 @@ from uapml_ext.settings import setting
 _RHO_OFFSET = -3.0
 # The length given to features of unit variance, at any width, so that the same rates suit all.
 _FEATURE_LENGTH = 4.0
-# Bounds the relation network's memory at test.
+# Bounds the relation network's memory at test, over many tasks or within a large one.
 _PAIRS_AT_ONCE = 2**16
 
 
@@ -112,8 +112,13 @@ class Leo(Method):
         encoded = self.encoder(support)
         # The outer layers are linear, so only the middle one has to see every pair.
         left, right = (encoded @ half.T for half in first.get_parameter("weight").chunk(2, 1))
-        pairs = second((left.unsqueeze(2) + right.unsqueeze(1)).relu()).relu()
-        examples = torch.einsum("bijc,bj->bic", pairs, share)
+
+        def related(some: Tensor) -> Tensor:
+            pairs = second((some.unsqueeze(2) + right.unsqueeze(1)).relu()).relu()
+            return torch.einsum("bijc,bj->bic", pairs, share)
+
+        size = max(_PAIRS_AT_ONCE // labels.numel(), 1)
+        examples = torch.cat([related(some) for some in left.split(size, 1)], 1)
         members = labels.unsqueeze(1) == torch.arange(ways, device=labels.device).unsqueeze(1)
         return third(normalize(members.to(share.dtype), p=1, dim=2) @ examples)
 

@@ -20,10 +20,14 @@ _VALUES_AT_ONCE = 2**22
 
 
 class TaskNetwork:
-    """A task's weights, theta, are one vector of all the parameters that require a gradient."""
+    """A task's weights, theta, are one vector of the parameters that require a gradient at first.
+
+    So a model that is frozen afterwards, to predict, still adapts as it was trained to.
+    """
 
     def __init__(self, backbone: nn.Module, head: nn.Linear, normalize: bool = False) -> None:
         self._backbone, self._head, self._normalize = backbone, head, normalize
+        self._adapted = {name for name, one in self.parameters().items() if one.requires_grad}
 
     @property
     def frozen(self) -> bool:
@@ -37,23 +41,22 @@ class TaskNetwork:
 
     def flatten(self, values: Iterable[Tensor] | None = None) -> Tensor:
         """Theta's starting point; or `values`, shaped like the parameters, laid out as theta is."""
-        parameters = self.parameters().values()
+        parameters = self.parameters()
         parts = [
             # Filters are kept channels-last, as the convolutions want them.
             (value.movedim(1, -1) if value.dim() == 4 else value).flatten()
-            for value, parameter in zip(values or parameters, parameters, strict=True)
-            if parameter.requires_grad
+            for name, value in zip(parameters, values or parameters.values(), strict=True)
+            if name in self._adapted
         ]
-        if not parts:
-            raise UapmlError("every parameter is frozen; let at least one require a gradient")
         return torch.cat(parts)
 
     def unflatten(self, theta: Tensor) -> dict[str, Tensor]:
         """Each parameter as [B, ...]. Tasks share the frozen ones."""
         parameters, weights = self.parameters(), {}
-        parts = iter(theta.split([p.numel() for p in parameters.values() if p.requires_grad], 1))
+        sizes = [one.numel() for name, one in parameters.items() if name in self._adapted]
+        parts = iter(theta.split(sizes, 1))
         for name, one in parameters.items():
-            if not one.requires_grad:
+            if name not in self._adapted:
                 weights[name] = one.expand(len(theta), *one.shape)
             elif one.dim() == 4:
                 weights[name] = next(parts).view(-1, *one.movedim(1, -1).shape).movedim(-1, 2)
@@ -93,7 +96,7 @@ class TaskNetwork:
             for layer in self._backbone.modules():
                 if isinstance(layer, nn.Conv2d):  # Our backbones never fuse a layer with a hook.
                     stack.enter_context(layer.register_forward_pre_hook(lambda *_: None))
-            stack.enter_context(_TaskStatistics(counted))
+            stack.enter_context(_TaskStatistics(counted, images.shape[1]))
             for task, x in enumerate(images):
                 own = {name: values[task] for name, values in copies.items()}
                 features.append(torch.func.functional_call(self._backbone, own, x))
@@ -103,9 +106,9 @@ class TaskNetwork:
 class _TaskStatistics(TorchFunctionMode):
     """Makes every batch norm use its first examples' statistics, and never the running ones."""
 
-    def __init__(self, counted: int) -> None:
+    def __init__(self, counted: int, examples: int) -> None:
         super().__init__()
-        self._counted = counted
+        self._counted, self._examples = counted, examples
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -113,10 +116,17 @@ class _TaskStatistics(TorchFunctionMode):
         if func is not batch_norm:
             return func(*args, **kwargs or {})
         x, (weight, bias, eps) = args[0], (kwargs[name] for name in ("weight", "bias", "eps"))
-        if len(x) == self._counted:
+        # Some networks, such as LeViT, lay each image's tokens along the batch.
+        each, rest = divmod(len(x), self._examples)
+        if rest:
+            raise UapmlError(
+                f"a batch norm of the backbone has {len(x)} rows for {self._examples} images, so "
+                "the support set's cannot be told apart; freeze the backbone, or use another"
+            )
+        if self._counted == self._examples:
             return batch_norm(x, None, None, weight, bias, training=True, eps=eps)
         x = x.movedim(1, -1)
-        variance, mean = torch.var_mean(x[: self._counted].flatten(0, -2), 0, correction=0)
+        variance, mean = torch.var_mean(x[: self._counted * each].flatten(0, -2), 0, correction=0)
         scale = (variance + eps).rsqrt()
         x = (x - mean) * (scale if weight is None else scale * weight)
         return (x if bias is None else x + bias).movedim(-1, 1)
