@@ -1,6 +1,6 @@
-"""FewShotClassifier's accuracy, calibration and "none of these", beside two rivals.
+"""FewShotClassifier's accuracy, calibration and "none of these", beside three rivals.
 
-Images go through the classifier's own embedding, and all three heads get the same features.
+Images go through the classifier's own embedding, and all the heads get the same features.
 """
 
 import json
@@ -30,6 +30,7 @@ SETS = {
 }
 WAYS, UNSEEN, QUERIES = 5, 2, 15
 SHOTS = {"1": [1] * WAYS, "5": [5] * WAYS, "20": [20] * WAYS, "uneven": [1, 2, 4, 7, 12]}
+RIVALS = ("mean", "cosine", "logistic")
 BINS, NONE_BELOW = 15, 0.05
 
 Array = NDArray[Any]
@@ -58,7 +59,7 @@ def main(
     found = Parallel(jobs)(delayed(_measure)(features[n], SHOTS[s], episodes) for s, n in cells)
 
     table = Table(
-        *("Shots", "Set", "Ours", "Class mean", "Logistic", "Ours less the better"),
+        *("Shots", "Set", "Ours", "Class mean", "Cosine", "Logistic", "Ours less the best"),
         *("ECE", "Logistic's ECE", "AUROC", "Refused: known", "unseen"),
         box=box.MARKDOWN,
     )
@@ -68,7 +69,7 @@ def main(
             result["shots"],
             result["set"],
             "{:.1f} ± {:.1f}".format(*result["ours"]),
-            *(f"{result[rival][0]:.1f}" for rival in ("mean", "logistic")),
+            *(f"{result[rival][0]:.1f}" for rival in RIVALS),
             "{:+.2f} ± {:.2f}".format(*result["lead"]),
             *(f"{result[key]:.3f}" for key in ("ece", "logistic_ece", "auroc")),
             *(f"{share:.0%}" for share in result["refused"]),
@@ -86,7 +87,7 @@ def _measure(classes: list[Array], shots: list[int], episodes: int) -> dict[str,
     generator = np.random.default_rng(shots)
     labels, truth = np.arange(WAYS).repeat(shots), np.arange(WAYS).repeat(QUERIES)
     known = np.arange((WAYS + UNSEEN) * QUERIES) < len(truth)
-    scores: dict[str, list[Array]] = {"ours": [], "mean": [], "logistic": []}
+    scores: dict[str, list[Array]] = {name: [] for name in ("ours", *RIVALS)}
     familiar = []
     for _ in range(episodes):
         drawn = generator.permutation(len(classes))[: WAYS + UNSEEN]
@@ -99,15 +100,17 @@ def _measure(classes: list[Array], shots: list[int], episodes: int) -> dict[str,
         means = np.stack([rows.mean(0) for rows in examples])
         scores["ours"].append(ours.predict_proba(queries[known]))
         scores["mean"].append(2 * queries[known] @ means.T - np.square(means).sum(1))
+        # A small class's mean is longer, which the distance holds against it and this does not.
+        scores["cosine"].append(queries[known] @ normalize(means).T)
         scores["logistic"].append(logistic.fit(support, labels).predict_proba(queries[known]))
         familiar.append(ours.familiarity(queries))
 
     right = {name: np.argmax(found, 2) == truth for name, found in scores.items()}
-    better = max(right["mean"], right["logistic"], key=np.mean)
+    best = max((right[name] for name in RIVALS), key=np.mean)
     refused = np.array(familiar) < NONE_BELOW
     return {
         **{name: _points(hits.mean(1)) for name, hits in right.items()},
-        "lead": _points(right["ours"].mean(1) - better.mean(1)),
+        "lead": _points(right["ours"].mean(1) - best.mean(1)),
         "ece": _calibration_error(np.max(scores["ours"], 2), right["ours"]),
         "logistic_ece": _calibration_error(np.max(scores["logistic"], 2), right["logistic"]),
         # Pooled over the episodes, since one threshold has to serve them all.
