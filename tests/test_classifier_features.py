@@ -149,6 +149,16 @@ def test_degenerate_examples_give_finite_answers(X):
     assert np.isfinite(model.familiarity(X)).all()
 
 
+def test_a_copy_counts_once():
+    X, y, queries, _ = clusters([3, 3, 1], noise=3)
+    X[:, 0] = 0  # As a ReLU leaves it.
+    once, twice = fitted(X, y), fitted(X.repeat(2, 0), y.repeat(2))
+    assert list(twice.classify(queries)) == list(once.classify(queries))
+    expected, found = once.cross_validate(), twice.cross_validate()
+    assert (found.accuracy, found.images, found.unchecked) == (expected.accuracy, 6, (2,))
+    assert [d.number for d in found.doubtful] == [2 * d.number for d in expected.doubtful]
+
+
 def test_lists_tensors_and_autocast_give_the_same_model(device):
     X, y, queries, _ = clusters([40, 40, 1], width=96)
     expected = fitted(X, y).predict_proba(queries)
@@ -178,6 +188,8 @@ def test_labels_keep_their_kind_through_saving(names, tmp_path):
         (np.eye(3), None, "y is missing"),
         (np.eye(3), [0.5, 1, 2], "continuous"),
         (np.eye(3), np.array(["a", None, "b"]), "gaps"),
+        (np.eye(3), ["a", np.nan, "b"], "gaps"),
+        (np.eye(2), [b"a", b"b"], "holds bytes values"),
         ([[1, 2], [np.nan, 1]], [0, 1], "row 1 of X holds NaN"),
         ([[1, 2], [1]], [0, 1], "same count"),
         (np.zeros((2, 3, 8, 8), np.float32), [0, 1], "arrays of bytes"),
@@ -198,6 +210,7 @@ def test_bad_queries_and_settings_are_refused_with_the_cause():
         (lambda: model.predict(np.eye(4)), "has 4 features, but"),
         (lambda: model.predict(["cat.png"]), "name the backbone"),
         (lambda: model.classify(np.eye(3), samples=4), "no posterior"),
+        (lambda: model.score(np.eye(3), ["0", "1", "2"]), "classes' kind"),
         (lambda: model.set_params(non_below=1), "did you mean none_below"),
         (lambda: model.set_params(none_below=5).predict(np.eye(3)), "under 1"),
         (lambda: FewShotClassifier().predict(np.eye(3)), "not fitted"),

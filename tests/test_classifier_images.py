@@ -190,6 +190,39 @@ def test_fit_reports_confused_pairs_and_shows_the_doubtful_images(uapml, small_d
     assert tile.mean((0, 1)) == pytest.approx(COLOURS["red"], abs=5)
 
 
+def test_copies_and_empty_folders_are_noted_and_change_nothing(uapml, small_default):
+    expected = uapml("fit photos --out model --json")[1]
+    for path in list(Path("photos").glob("*/[01].png")):
+        shutil.copy(path, path.with_stem(f"{path.stem}_copy"))
+    Path("photos/forgotten").mkdir()
+    _, out, err = uapml("fit photos --out model --json")
+    assert "6 images are copies" in err
+    assert "'forgotten' holds no images" in err
+    assert re.sub(r'"doubtful".*', "", out) == re.sub(r'"doubtful".*', "", expected)
+
+
+@pytest.mark.parametrize("other", ["Valid/red", "test"])
+def test_an_ordinary_split_is_answered_with_the_folder_to_name(uapml, other):
+    save_photos(Path("set/pets/Train"), each=1)
+    save_image(Path("set/pets", other, "0.png"), photo((250,) * 3))
+    assert f"name {Path('set/pets/Train').absolute()}" in uapml("fit set --out model")[2]
+    shutil.make_archive("set", "zip", "set")
+    assert "unpack it, and name its pets/Train" in uapml("fit set.zip --out model")[2]
+
+
+@pytest.mark.parametrize("source", ["backbone", "run"])
+def test_a_model_holds_no_path_and_fits_again_without_its_source(photos, tmp_path, source):
+    given = {"backbone": save_backbone(tmp_path / "vit")}
+    given = given if source == "backbone" else {"run": short_run(**given).absolute()}
+    model = FewShotClassifier(**given).fit(photos.absolute())
+    model.save("model")
+    assert tmp_path.name.encode() not in Path("model/classifier.safetensors").read_bytes()
+    shutil.rmtree("vit")
+    shutil.rmtree("run", ignore_errors=True)
+    found = FewShotClassifier.load("model").fit(photos).predict_proba("new")
+    np.testing.assert_allclose(found, model.predict_proba("new"), atol=1e-5)
+
+
 def test_one_image_a_class_is_enough(uapml, small_default):
     status, out, err = uapml("fit new --out model --sheet doubts.png")
     assert (status, "No accuracy" in out, "not written" in err) == (0, True, True)

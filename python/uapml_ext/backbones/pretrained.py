@@ -74,6 +74,13 @@ def portable(name: str) -> str:
     return _FOLDER + os.path.abspath(os.path.expanduser(name.removeprefix(_FOLDER)))
 
 
+def without_folders(name: str) -> str:
+    """A backbone's name with only the last part of its path, if it has one."""
+    if not name.startswith(_FOLDER):
+        return name
+    return _FOLDER + os.path.basename(portable(name))
+
+
 def standalone(name: str) -> str:
     """A name that builds the same network, without weights, and reads no file or address."""
     return _DESCRIBED + json.dumps(_describe(name)._asdict())

@@ -6,19 +6,23 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from inspect import signature
 from numbers import Integral, Real
+from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from uapml_ext.backbones.pretrained import without_folders
 from uapml_ext.classifier import contact_sheet, inputs, storage
 from uapml_ext.classifier.calibration import softmax
 from uapml_ext.classifier.embedding import Embedded, embed_all, embed_batches
 from uapml_ext.classifier.encoder import Encoder, Features
+from uapml_ext.classifier.examples import originals
 from uapml_ext.classifier.model import Model
 from uapml_ext.classifier.report import Report, cross_validated
 from uapml_ext.data.image_set import Indices
 from uapml_ext.errors import UapmlError
+from uapml_ext.progress import bars
 from uapml_ext.settings import check_known
 from uapml_ext.training.runtime import pick_device
 
@@ -48,6 +52,7 @@ class _Training(NamedTuple):
 
     features: Features
     labels: Indices
+    numbers: Indices  # their places in X, which may also have held copies
     photos: inputs.Photos | None
 
 
@@ -66,6 +71,8 @@ class FewShotClassifier:
         device: Where the network runs: a torch device, or "auto" for a CUDA GPU if there is one.
         progress: Whether to show progress on standard error.
     """
+
+    _loaded: dict[tuple[object, ...], Encoder]  # by `_source`
 
     def __init__(
         self,
@@ -92,11 +99,15 @@ class FewShotClassifier:
             features = embed_all(encoder, images, len(labels), self.progress)
         else:
             classes, labels = inputs.as_labels(y, len(features))
-            features = features.copy()
             if self.run is not None or self.backbone is not None:
                 encoder = self._new_encoder()
+        numbers = originals(features, labels)
+        if photos and (copies := len(labels) - len(numbers)):
+            note = f"{copies} images are copies of others in their class, and are left out"
+            bars(self.progress).console.print(note)
+        features, labels = features[numbers], labels[numbers]
         model = Model.fit(features, labels, classes, encoder)
-        self._adopt(model, _Training(features, labels, photos))
+        self._adopt(model, _Training(features, labels, numbers, photos))
         return self
 
     def predict(self, X: Any) -> NDArray[Any]:
@@ -124,8 +135,13 @@ class FewShotClassifier:
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """The accuracy of `predict`."""
         predicted = self.predict(X)
-        right = predicted == inputs.label_column(y, len(predicted))
-        return float(np.average(right, weights=sample_weight))
+        y = inputs.label_column(y, len(predicted))
+        if len(y) and (y.dtype.kind == "U") != (self.classes_.dtype.kind == "U"):
+            raise UapmlError(
+                f"y has labels such as {y[0].item()!r} but the classes are such as "
+                f"{self.classes_[0].item()!r}; give labels of the classes' kind"
+            )
+        return float(np.average(predicted == y, weights=sample_weight))
 
     def classify(self, X: Any, *, samples: int = 0) -> Iterator[Prediction]:
         """All that is known of each example, in order, as it is ready and in flat memory.
@@ -152,7 +168,7 @@ class FewShotClassifier:
 
     def cross_validate(self) -> Report | None:
         """Accuracy, confused pairs and doubtful images; None if every class has one example."""
-        model, (features, labels, photos) = self._fitted(), self._seen()
+        model, (features, labels, numbers, photos) = self._fitted(), self._seen()
 
         def probabilities(held: NDArray[np.bool_]) -> Iterator[NDArray[np.float64]]:
             refitted = Model.fit(features[~held], labels[~held], model.classes, model.encoder)
@@ -160,7 +176,7 @@ class FewShotClassifier:
                 yield from softmax(refitted.logits(part))
 
         name = photos.names.__getitem__ if photos else "row {}".format
-        return cross_validated(probabilities, labels, model.classes.tolist(), name)
+        return cross_validated(probabilities, labels, numbers, model.classes.tolist(), name)
 
     def save_contact_sheet(self, path: storage.Place, report: Report | None = None) -> None:
         """Show the doubtful images of `cross_validate` in a .png or .html file."""
@@ -173,9 +189,9 @@ class FewShotClassifier:
     def save(self, folder: storage.Place) -> None:
         """Write a model that needs no photo, run or download, in place of an earlier one if any."""
         model = self._fitted()
-        settings = {
-            "backbone": self.backbone,
-            "run": self.run and os.fspath(self.run),
+        settings = {  # A model gets shared, so it does not say where its owner keeps things.
+            "backbone": self.backbone and without_folders(self.backbone),
+            "run": self.run and Path(self.run).name,
             "image_size": self.image_size and int(self.image_size),
             "none_below": self._threshold(),
         }
@@ -196,6 +212,8 @@ class FewShotClassifier:
         with storage.reading(folder) as (parts, notes):
             classifier = cls(**notes["settings"], device=device, progress=progress)
             classifier._adopt(Model.restored(parts, notes, where), None)
+        if encoder := classifier._model.encoder:
+            classifier._loaded = {classifier._source(): encoder}
         if none_below is not None:
             classifier.none_below = none_below
         return classifier
@@ -246,13 +264,16 @@ class FewShotClassifier:
             raise UapmlError(f"none_below is {self.none_below!r}; expected 0 or more, and under 1")
         return float(self.none_below)
 
+    def _source(self) -> tuple[object, ...]:
+        return self.backbone, self.run, self.image_size, self.device
+
     def _new_encoder(self) -> Encoder:
-        device = pick_device(self.device)
+        device, key = pick_device(self.device), self._source()
+        if key in getattr(self, "_loaded", ()):
+            return self._loaded[key]
         if self.run is None:
             # Kept, since loading takes longer than embedding a few images.
-            key = (self.backbone, self.image_size, device)
-            if key not in getattr(self, "_loaded", ()):
-                self._loaded = {key: Encoder.pretrained(*key)}
+            self._loaded = {key: Encoder.pretrained(self.backbone, self.image_size, device)}
             return self._loaded[key]
         if self.backbone is not None:
             raise UapmlError("a run brings its own backbone; give a backbone or a run, not both")

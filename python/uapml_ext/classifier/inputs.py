@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
 from itertools import tee
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,10 +16,11 @@ from torch import Tensor
 from uapml_ext.classifier.encoder import Features
 from uapml_ext.data import load_set
 from uapml_ext.data.folders import ImageFiles, files_in, image_files, note_surprises
-from uapml_ext.data.image_set import Indices, Pixels
+from uapml_ext.data.image_set import SPLIT_NAMES, Indices, Pixels
 from uapml_ext.data.images import LARGEST_FILE, ImageSource, read_images
-from uapml_ext.data.layout import Layout, read_layout
+from uapml_ext.data.layout import Layout, is_image, is_junk, read_layout
 from uapml_ext.errors import UapmlError
+from uapml_ext.progress import bars
 
 Read = Iterator[Pixels | UapmlError]
 
@@ -72,8 +73,10 @@ def as_features(X: Any) -> Features | None:
 def label_column(y: Any, count: int) -> NDArray[Any]:
     """`count` labels, all text or all whole numbers."""
     if y is None:
-        raise UapmlError("y is missing; give a label for each of X, or a folder of class folders")
-    y = y.detach().cpu().numpy() if isinstance(y, Tensor) else np.asarray(y)
+        raise UapmlError("y is missing; give a label for each of X, or fit a folder of classes")
+    # From a list with any text in it, numpy would make a class of "nan".
+    kind = object if isinstance(y, list | tuple) else None
+    y = y.detach().cpu().numpy() if isinstance(y, Tensor) else np.asarray(y, kind)
     if y.shape not in ((count,), (count, 1)):
         raise UapmlError(f"y has shape {y.shape} but X has {count} examples; expected ({count},)")
     y = y.ravel()
@@ -82,8 +85,9 @@ def label_column(y: Any, count: int) -> NDArray[Any]:
             raise UapmlError("y mixes text with numbers or gaps; give labels of one kind")
         y = np.array(y.tolist())
     whole = y.dtype.kind == "f" and np.isfinite(y).all() and not (y % 1).any()
-    if y.dtype.kind not in "Uiub" and not whole:
-        raise UapmlError("y holds continuous or missing values; label with text or whole numbers")
+    if count and y.dtype.kind not in "Uiub" and not whole:
+        found = "continuous or missing" if y.dtype.kind == "f" else type(y.item(0)).__name__
+        raise UapmlError(f"y holds {found} values; label with text or whole numbers")
     return y
 
 
@@ -156,14 +160,21 @@ def _layout(path: Path, show: bool) -> Layout:
         files = list(files_in(path, resources, LARGEST_FILE))
     note_surprises(path, files, show)
     try:
-        return read_layout(str(path), files)
+        layout = read_layout(str(path), files)
     except UapmlError as error:
         # The usual layout of ordinary classification. Fitting on all of it would spoil its test.
-        if (path / "train").is_dir() and "is in both" in str(error):
-            raise UapmlError(
-                f"{path} has the same classes in several splits; name {path / 'train'}"
-            ) from None
-        raise
+        images = [file for file in map(PurePosixPath, files) if is_image(file.name)]
+        above = (file.parent.parent for file in images)
+        train = next((f for f in above if SPLIT_NAMES.get(f.name.lower()) == "train"), None)
+        if train is None or all(file.is_relative_to(train) for file in images):
+            raise
+        remedy = f"name {path / train}" if path.is_dir() else f"unpack it, and name its {train}"
+        raise UapmlError(f"{path} holds more than its training images; {remedy}") from error
+    used = {file.partition("/")[0] for file in layout.files}
+    for name in sorted(os.listdir(path)) if path.is_dir() else ():
+        if name not in used and not is_junk(name) and (path / name).is_dir():
+            bars(show).console.print(f"{path}: {name!r} holds no images, so it is not a class")
+    return layout
 
 
 def _expanded(X: Any) -> Iterator[tuple[str | None, ImageSource | UapmlError]]:

@@ -57,6 +57,7 @@ def folds(labels: Indices) -> Iterator[NDArray[np.bool_]]:
 def cross_validated(
     probabilities: Callable[[NDArray[np.bool_]], Iterator[NDArray[np.float64]]],
     labels: Indices,
+    numbers: Indices,
     classes: Sequence[Any],
     name: Callable[[int], str],
 ) -> Report | None:
@@ -66,8 +67,9 @@ def cross_validated(
         return None
     doubts = []
     for held in masks:
-        for number, row in zip(np.flatnonzero(held).tolist(), probabilities(held), strict=True):
-            own, best = int(labels[number]), int(row.argmax())
+        rows = zip(numbers[held].tolist(), labels[held].tolist(), probabilities(held), strict=True)
+        for number, own, row in rows:
+            best = int(row.argmax())
             doubts.append(Doubt(number, name(number), classes[own], float(row[own]), classes[best]))
     doubts.sort(key=lambda doubt: (doubt.label == doubt.predicted, doubt.probability))
     mistakes = Counter((d.label, d.predicted) for d in doubts if d.label != d.predicted)

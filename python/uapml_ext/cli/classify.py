@@ -166,7 +166,7 @@ def _table(classes: Sequence[Any], spread: bool) -> _Layout:
 
 def _summary(report: "Report | None") -> Iterator[str]:
     if report is None:
-        yield "No accuracy can be estimated: that needs a class with at least two images"
+        yield "No accuracy can be estimated: that needs a class with two different images"
         return
     yield (
         "Cross-validated accuracy {:.1%} (95% interval {:.1%} to {:.1%}; {} images, {} folds)"
