@@ -164,7 +164,8 @@ def test_lists_tensors_and_autocast_give_the_same_model(device):
     expected = fitted(X, y).predict_proba(queries)
     tensor = torch.tensor(X, device=device, requires_grad=True)
     with torch.autocast("cpu"):
-        for given in (X.tolist(), y.tolist()), (tensor, torch.tensor(y, device=device)):
+        labels = torch.tensor(y, device=device)
+        for given in (X.tolist(), y.tolist()), (tensor, labels), (list(tensor), y):
             np.testing.assert_allclose(fitted(*given).predict_proba(queries), expected, atol=1e-6)
 
 
@@ -194,6 +195,8 @@ def test_labels_keep_their_kind_through_saving(names, tmp_path):
         ([[1, 2], [1]], [0, 1], "same count"),
         (np.zeros((2, 3, 8, 8), np.float32), [0, 1], "arrays of bytes"),
         (np.zeros((8, 8, 3), np.uint8), [0] * 8, "one image"),
+        (torch.zeros(3, 8, 8, dtype=torch.uint8), [0, 1, 2], "channels first"),
+        (np.ones(2), [0, 1], "one row of features"),
         ({"a.png", "b.png"}, [0, 1], "X is a set"),
         ([], [], "no examples"),
         (np.ones((10_001, 1)), range(10_001), "limit is 10,000"),

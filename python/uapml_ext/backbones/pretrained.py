@@ -20,6 +20,8 @@ _DESCRIBED = "described:"
 _EXAMPLE = "resnet18.a1_in1k"
 # A few models were last trained at twice this side or more, which costs far more than it gains.
 _LARGEST_DEFAULT_SIZE = 224
+# A transformer cannot be built for an image that is smaller than one of its patches.
+_LARGEST_PATCH = 32
 
 
 class _Description(NamedTuple):
@@ -142,7 +144,8 @@ def _create(name: str, description: _Description, image_size: int, weights: bool
 
     sized = {"img_size": image_size} if description.fixed_input_size else {}
     options: dict[str, Any] = {"num_classes": 0, **sized}
-    with _loading(name):
+    small = sized and image_size < _LARGEST_PATCH
+    with _loading(name, f"image_size {image_size} may be too small, or else " if small else ""):
         if not is_standalone(name):
             return timm.create_model(_timm_name(name), pretrained=weights, **options)
         if weights:
@@ -153,7 +156,7 @@ def _create(name: str, description: _Description, image_size: int, weights: bool
 
 
 @contextmanager
-def _loading(name: str) -> Iterator[None]:
+def _loading(name: str, suspicion: str = "") -> Iterator[None]:
     try:
         yield
     except Exception as error:  # timm, the Hub's client and the network raise many kinds.
@@ -165,4 +168,4 @@ def _loading(name: str) -> Iterator[None]:
             f"the model's config.json and model.safetensors in a folder and name it as {_FOLDER}"
             "FOLDER"
         )
-        raise UapmlError(f"cannot load {_shown(name)} ({cause}); {remedy}") from error
+        raise UapmlError(f"cannot load {_shown(name)} ({cause}); {suspicion}{remedy}") from error

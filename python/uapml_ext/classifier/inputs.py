@@ -39,6 +39,8 @@ class Photos(NamedTuple):
 
 def as_features(X: Any) -> Features | None:
     """X as [examples, width] if it is a table of numbers, and None if it may be images."""
+    if isinstance(X, list | tuple) and X and all(isinstance(x, Tensor) and x.dim() == 1 for x in X):
+        X = [row.detach().float().cpu().numpy() for row in X]
     if isinstance(X, Tensor) and X.dim() <= 2:
         X = X.detach().float().cpu().numpy()
     if hasattr(X, "toarray"):
@@ -201,6 +203,13 @@ def _items(X: Any) -> Iterable[Any]:
     shape: Sequence[int] = getattr(X, "shape", ())
     if len(shape) == 3 and shape[2] <= 4:
         raise UapmlError(f"X has shape {tuple(shape)}, that of one image; put it in a list")
+    if isinstance(X, Tensor) and len(shape) == 3 and shape[0] == 3:  # Not three grey images.
+        raise UapmlError(
+            f"X has shape {tuple(shape)}, that of one image with its channels first; pass "
+            "[X.movedim(0, 2)], or list(X) if they are three grey images"
+        )
+    if len(shape) == 1 and shape[0] and "float" in str(getattr(X, "dtype", "")):
+        raise UapmlError(f"X has shape {tuple(shape)}, that of one row of features; pass X[None]")
     return X
 
 
