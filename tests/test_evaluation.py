@@ -5,7 +5,9 @@ from small_data import contents, patterns, quick_evaluate, quick_train
 from test_task_network import peak_bytes
 
 from uapml_ext import Run, UapmlError
+from uapml_ext.backbones import Conv4
 from uapml_ext.data import EpisodeSampler
+from uapml_ext.methods.maml import Maml, MamlSettings
 from uapml_ext.progress import bars
 from uapml_ext.training import scoring
 
@@ -77,6 +79,18 @@ def test_memory_is_flat_over_a_thousand_episodes(run, sampler, monkeypatch):
     monkeypatch.setattr(scoring, "_PIXELS_AT_ONCE", 1)  # Or the backbone would set the peak.
     model = Run(run).model()
     few, many = (peak_bytes(lambda n=n: accuracies(model, sampler, n)) for n in (100, 1000))
+    assert many < 1.05 * few
+
+
+def test_a_method_that_adapts_its_backbone_holds_only_the_episodes_at_hand(sampler, monkeypatch):
+    monkeypatch.setattr(scoring, "_VALUES_AT_ONCE", 1)
+    model = Maml(Conv4(3, width=2), 2, 3, MamlSettings()).eval()
+
+    def batches(count):
+        return scoring.embedded_episodes(model, sampler, count, torch.device("cpu"), bars(False))
+
+    torch.testing.assert_close(list(batches(3))[2], sampler.sample([2]).batch())
+    few, many = (peak_bytes(lambda n=n: sum(1 for _ in batches(n))) for n in (2, 40))
     assert many < 1.05 * few
 
 

@@ -88,22 +88,37 @@ def embedded_episodes(
 ) -> Iterator[Batch]:
     """The sampler's first episodes, a bounded number at a time, with each image embedded once."""
     rows = rows or sampler.mixture.pixels
+    fetch = _fetcher(model, sampler, episodes, device, progress, rows)
+    width = fetch(sampler.sample([0]).support[0, :1]).numel()
+    examples = sampler.ways * (sampler.max_shots + sampler.queries)
+    task = progress.add_task("Adapting", total=episodes)
+    for indices in _chunks(episodes, _VALUES_AT_ONCE // (examples * width)):
+        yield sampler.sample(indices).batch(device, fetch)
+        progress.advance(task, len(indices))
+    progress.remove_task(task)
+
+
+def _fetcher(
+    model: Method,
+    sampler: EpisodeSampler,
+    episodes: int,
+    device: torch.device,
+    progress: Progress,
+    rows: Rows,
+) -> Callable[[Indices], Tensor]:
+    """A function from the numbers of these episodes' images to their embeddings."""
+    if model.batch_norm != "running":
+        # Its backbone adapts, so a table would be the images again, in four times the bytes.
+        return lambda index: model.embed(rows.inputs(index.ravel(), device)).unflatten(
+            0, index.shape
+        )
     used = np.zeros(rows.first[-1], bool)
     for indices in _chunks(episodes, _DRAWS_AT_ONCE):
         drawn = sampler.sample(indices)
         used[drawn.support] = used[drawn.query] = True
     table = torch.cat(list(embedded(model.embed, rows, np.flatnonzero(used), device, progress)))
     row = used.cumsum() - 1
-
-    def fetch(index: Indices) -> Tensor:
-        return table[torch.from_numpy(row[index]).to(device)]
-
-    examples = sampler.ways * (sampler.max_shots + sampler.queries)
-    task = progress.add_task("Adapting", total=episodes)
-    for indices in _chunks(episodes, _VALUES_AT_ONCE // (examples * table[0].numel())):
-        yield sampler.sample(indices).batch(device, fetch)
-        progress.advance(task, len(indices))
-    progress.remove_task(task)
+    return lambda index: table[torch.from_numpy(row[index]).to(device)]
 
 
 @torch.no_grad()
