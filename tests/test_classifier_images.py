@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import os
 import pickle
 import re
 import shlex
@@ -148,6 +149,22 @@ def test_unreadable_files_are_named_and_the_rest_are_written(uapml, small_defaul
     status, _, err = uapml("fit photos --out other")
     assert (status, err.count("cut.png")) == (1, 2)
     assert not Path("other").exists()
+
+
+def test_a_locked_folder_or_a_raw_photo_is_named_and_stops_nothing(backbone, photos, monkeypatch):
+    model, scandir = FewShotClassifier(backbone).fit(photos), os.scandir
+
+    def locked(folder):
+        if Path(folder).name == "red":
+            raise PermissionError(13, "Permission denied", str(folder))
+        return scandir(folder)
+
+    for name in "alone.dng", "both.dng":
+        Path("new", name).touch()
+    save_image(Path("new/both.jpg"), photo(COLOURS["red"]))
+    monkeypatch.setattr(os, "scandir", locked)
+    found = [one.label or one.error.split()[0] for one in model.classify("new")]
+    assert found == ["=1+1", "new/alone.dng", "red", "new/red", "緑"]
 
 
 def test_names_stay_text_in_a_spreadsheet_and_a_terminal(uapml, small_default):

@@ -185,14 +185,11 @@ def _expanded(X: Any) -> Iterator[tuple[str | None, ImageSource | UapmlError]]:
             yield _path_of(source), source
             continue
         found = False
-        try:
-            for file in image_files(Path(source)):
-                found = True
-                yield str(file), file
-            if not found:
-                raise UapmlError(f"{source} (it holds no images)")
-        except UapmlError as error:
-            yield _path_of(source), error
+        for file in image_files(Path(source)):
+            found = True
+            yield _path_of(source if isinstance(file, UapmlError) else file), file
+        if not found:
+            yield _path_of(source), UapmlError(f"{source} (it holds no images)")
 
 
 def _items(X: Any) -> Iterable[Any]:

@@ -109,9 +109,20 @@ def note_surprises(path: Path, files: Iterable[str], show: bool) -> None:
             )
 
 
-def image_files(folder: Path) -> Iterator[Path]:
-    """The images under a folder, by name, listed as they are needed."""
-    return (file for file in _walk(folder) if is_image(file.name))
+def image_files(folder: Path) -> Iterator[Path | UapmlError]:
+    """The images under a folder, by name, as they are needed. Errors name what is out of reach."""
+    for found in _entries(folder):
+        if isinstance(found, OSError):
+            yield UapmlError(f"{found.filename} ({found.strerror})")
+        elif is_image(found.name):
+            yield found
+        elif unread_images([found.name]) and not _has_jpeg(found):
+            yield UapmlError(f"{found} (its format is not read; save it as JPEG or PNG)")
+
+
+def _has_jpeg(raw: Path) -> bool:
+    """Cameras often save each picture in both forms."""
+    return any(raw.with_suffix(suffix).exists() for suffix in (".jpg", ".JPG"))
 
 
 def stamp(path: Path) -> object:
@@ -164,7 +175,14 @@ def _utf8_name(info: zipfile.ZipInfo) -> str | None:
         return None
 
 
-def _walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
+def _walk(folder: Path) -> Iterator[Path]:
+    for found in _entries(folder):
+        if isinstance(found, OSError):
+            raise UapmlError(f"cannot read {found.filename}: {found.strerror}") from found
+        yield found
+
+
+def _entries(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path | OSError]:
     """Every file, through links too, since splits are often made of them."""
     real = folder.resolve()
     if real in above:
@@ -173,9 +191,10 @@ def _walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
         with os.scandir(folder) as scan:
             entries = sorted((e.name, e.is_dir()) for e in scan if not is_junk(e.name))
     except OSError as error:
-        raise UapmlError(f"cannot read {error.filename}: {error.strerror}") from error
+        yield error
+        return
     for name, is_folder in entries:
         if is_folder:
-            yield from _walk(folder / name, (*above, real))
+            yield from _entries(folder / name, (*above, real))
         else:
             yield folder / name
