@@ -15,16 +15,16 @@ from uapml_ext.methods.descent import check_ways, query_loss
 from uapml_ext.ops import inner_step
 from uapml_ext.settings import setting
 
-# A step's effect on the logits grows with the features' width. This is 0.1 at 64 features; at 256,
-# that rate already overshoots, and the backbone hardly learns.
-_RATE_TIMES_WIDTH = 6.4
+# A step's effect on the logits grows with the features' width. On validation classes this beat 6.4
+# by 3 to 4 points, and 32, which overshoots, by 5.
+_RATE_TIMES_WIDTH = 16.0
 
 
 @dataclass(frozen=True, kw_only=True)
 class AnilSettings(FeatureSettings):
     inner_steps: int = setting(5, "Gradient steps on each support set.", least=0, at_test=True)
     inner_lr: float | None = setting(
-        None, "The head's inner rate; unset is 6.4 / width.", least=0, at_test=True
+        None, "The head's inner rate; unset is 16 / width.", least=0, at_test=True
     )
     first_order: bool = setting(False, "Treat each inner gradient as a constant.")
 
