@@ -180,7 +180,7 @@ def test_features_are_computed_again_only_if_images_weights_or_preprocessing_cha
 
 
 @pytest.mark.parametrize(
-    "settings", [{"mean_scale": 0.02}, {"method": "paml", "max_shots": 2}], ids=str
+    "settings", [{"mean_scale": 0.02, "deals": 1}, {"method": "paml", "max_shots": 2}], ids=str
 )
 def test_training_on_cached_features_follows_training_on_images(tmp_path, monkeypatch, settings):
     layers = torch.nn.AvgPool2d(4), torch.nn.Flatten(), torch.nn.LayerNorm(48)
