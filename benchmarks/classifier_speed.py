@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from PIL import Image, ImageOps
 from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import normalize
+from threadpoolctl import threadpool_limits
 
 from uapml_ext import FewShotClassifier
 from uapml_ext.classifier.encoder import DEFAULT_BACKBONE
@@ -58,7 +59,10 @@ def main(
 def _time_fit(ways: int, shots: int, width: int, seconds: float) -> None:
     features, labels = _features(ways, shots, width)
     ours, theirs = FewShotClassifier(), LogisticRegression(C=10, max_iter=1000)
-    times = _medians([partial(one.fit, features, labels) for one in (ours, theirs)], seconds)
+    calls = [partial(one.fit, features, labels) for one in (ours, theirs)]
+    times = _medians(calls, seconds)
+    with threadpool_limits(1):  # scikit-learn is often faster so.
+        times[1] = min(times[1], *_medians(calls[1:], 0))
     if (ours.predict(features) == theirs.predict(features)).mean() < 0.9:
         raise RuntimeError(f"the classifiers disagree on {ways} classes of {shots}")
     print(

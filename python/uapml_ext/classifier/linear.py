@@ -111,9 +111,10 @@ def _whiten(
     checks, labels, residuals = examples.checks, examples.labels, examples.residuals
     if not len(checks):
         return means, means[:0], 0.0
-    # The smaller of the two Gram matrices serves. Numpy computes only half of it, and torch all.
+    # The smaller of the two Gram matrices serves.
     few = len(labels) <= residuals.shape[1]
-    gram = residuals @ residuals.T if few else residuals.T @ residuals
+    side = residuals if few else residuals.T
+    gram = dots(side, side)
     gram.flat[:: len(gram) + 1] += shrinkage
     # For a check's residual r, `along` is r'P m and `leverage` is r'P r, both over the shrinkage.
     if few:
