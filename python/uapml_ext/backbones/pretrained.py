@@ -98,9 +98,11 @@ def check_name(name: str, built_in: list[str]) -> None:
     try:
         import timm
     except ImportError as error:
-        raise UapmlError(
-            f"{_shown(name)} needs timm; {own}run: pip install 'uapml_ext[vision]'"
-        ) from error
+        # Where a built-in name would do, this one may be a typing mistake.
+        cause = f"{_shown(name)} needs timm"
+        if built_in and not is_standalone(name):
+            cause = f"there is no backbone named {name!r} without timm"
+        raise UapmlError(f"{cause}; {own}run: pip install 'uapml_ext[vision]'") from error
     known, name = timm.list_pretrained(), _timm_name(name)
     if ":" in name or name in known or timm.is_model_pretrained(name):
         return
