@@ -24,8 +24,9 @@ class Algorithm<NormPool<T>> {
     return {items, 1, 20.0 * p.grid.pixels() * C / most(items, 1), kUnshared};
   }
 
-  UAPML_INLINE Algorithm(const NormPool<T>& problem, int, Arena& arena)
-      : p(problem), C(p.norm.channels), channels_(2, 6, C, arena) {}
+  UAPML_INLINE Algorithm(const NormPool<T>& problem, int, Arena& arena, int sums = 2,
+                         int constants = 6)
+      : p(problem), C(p.norm.channels), channels_(sums, constants, C, arena) {}
 
   template <class Team>
   UAPML_KERNEL void run(Team& team, int number, int) const {
@@ -41,7 +42,7 @@ class Algorithm<NormPool<T>> {
     });
   }
 
- private:
+ protected:
   struct Item {
     int bands;  // which of their items
     Columns columns;

@@ -17,7 +17,9 @@
 #define UAPML_TASK_SEARCH(X) X(PrepareTasks) X(TaskSearch)
 #define UAPML_NORM_POOL(X) X(NormPool)
 #define UAPML_CONV_NORM_POOL(X) X(ConvNormPool) X(PatchMoments) X(PatchPool) X(PatchGradients)
-#define UAPML_WINOGRAD(X) X(Winograd)
+#define UAPML_WINOGRAD(X) X(SmallTiles) X(LargeTiles)
+#define UAPML_NORM_POOL_TWICE(X) X(NormPoolTwice)
+#define UAPML_PATCH_SELECT(X) X(PatchSelect)
 
 #define UAPML_PROBLEMS(X) \
   UAPML_INNER_FORWARD(X)  \
@@ -25,7 +27,8 @@
   UAPML_PROMPT_OPS(X)     \
   UAPML_SUM_TASKS(X)      \
   UAPML_COSINE_SEARCH(X) UAPML_TASK_SEARCH(X) UAPML_NORM_POOL(X) UAPML_CONV_NORM_POOL(X)
-#define UAPML_CPU_PROBLEMS(X) UAPML_PROBLEMS(X) UAPML_WINOGRAD(X)
+#define UAPML_CPU_PROBLEMS(X) \
+  UAPML_PROBLEMS(X) UAPML_WINOGRAD(X) UAPML_NORM_POOL_TWICE(X) UAPML_PATCH_SELECT(X)
 
 namespace uapml {
 

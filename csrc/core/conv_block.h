@@ -97,7 +97,18 @@ struct NormPool {
   T *counts, *weight_bar, *bias_bar;
 };
 
-// The same after a 3x3 convolution of few channels, whose output is never stored.
+// The derivative of NormPool's gradients under the batch's own statistics, along given directions.
+// Here y is an input, and the results are x_bar, weight_bar and y_bar_bar.
+template <class T>
+struct NormPoolTwice : NormPool<T> {
+  static constexpr int kSums = 5, kFactors = 7;
+
+  const T *along_x, *along_weight, *along_bias;
+  T* y_bar_bar;
+  Matrix<T> factors;  // what `total` works out for `spread`
+};
+
+// The same as NormPool after a 3x3 convolution of few channels, whose output is never stored.
 template <class T>
 struct ConvNormPool {
   static constexpr int kMostPlanes = 4;
@@ -138,10 +149,15 @@ template <class T>
 struct PatchPool : ConvNormPool<T> {};
 template <class T>
 struct PatchGradients : ConvNormPool<T> {};
-
-// A 3x3 convolution with a padding of one and channels last, by Winograd's F(2x2, 3x3).
+// The transpose of PatchGradients: y is the folded filter's response at the given winners.
 template <class T>
+struct PatchSelect : ConvNormPool<T> {};
+
+// A 3x3 convolution with a padding of one and channels last, by Winograd's F(Side x Side, 3x3).
+template <class T, int Side>
 struct Winograd {
+  static constexpr int kPoints = (Side + 2) * (Side + 2);
+
   enum Stage { filter, flipped_filter, convolve, correlate, filter_gradient } stage;
   Grid grid;
   int inputs, outputs;  // channels of x and y
@@ -149,15 +165,20 @@ struct Winograd {
   Matrix<const T> x, y_bar;
   Matrix<const T> weight;  // the layer's, [out channels, 9 * in channels]
   Matrix<T> y, weight_bar;
-  Matrix<T> transformed;  // 16 matrices: the filter's transform, or its gradient for each slab
+  Matrix<T> transformed;  // for each point: the filter's transform, or each slab's gradient of it
 
   // The first row of one of the filter's matrices. An odd spacing keeps them in different cache
   // sets.
   UAPML_INLINE Index filter_row(int matrix) const { return Index(matrix) * (inputs | 1); }
 
   UAPML_INLINE Index tiles() const {
-    return Index(grid.images) * ceil_div(grid.height, 2) * ceil_div(grid.width, 2);
+    return Index(grid.images) * ceil_div(grid.height, Side) * ceil_div(grid.width, Side);
   }
 };
+
+template <class T>
+using SmallTiles = Winograd<T, 2>;
+template <class T>
+using LargeTiles = Winograd<T, 4>;
 
 }  // namespace uapml

@@ -17,11 +17,11 @@ struct Launch {
   Index scratch_bytes;
 };
 
-template <template <class> class Problem, class T>
+template <class Problem, class T>
 void run_member(const cpu::Member& member, void* data) {
-  const auto& launch = *static_cast<const Launch<Problem<T>>*>(data);
+  const auto& launch = *static_cast<const Launch<Problem>*>(data);
   Arena arena(launch.scratch + member.team * launch.scratch_bytes, cpu::kCacheLine);
-  const Algorithm<Problem<T>> algorithm(launch.problem, launch.group, arena);
+  const Algorithm<Problem> algorithm(launch.problem, launch.group, arena);
   Team<T> team(member);
   const int begin = int(Index(launch.items) * member.team / member.teams);
   const int end = int(Index(launch.items) * (member.team + 1) / member.teams);
@@ -47,9 +47,9 @@ int choose_teams(const Work& work, int threads) {
 
 }  // namespace
 
-template <template <class> class Problem, class T>
-void run_teams(const Problem<T>& problem, Context& context) {
-  const Work work = Algorithm<Problem<T>>::work(problem);
+template <class T, class Problem>
+void run_teams(const Problem& problem, Context& context) {
+  const Work work = Algorithm<Problem>::work(problem);
   if (work.items == 0) return;
   int threads = int(least<double>(context.threads, 1 + work.items * work.item_cost / kThreadCost));
   const int teams = choose_teams(work, threads);
@@ -57,16 +57,21 @@ void run_teams(const Problem<T>& problem, Context& context) {
   const int group = least(work.group, ceil_div(work.items, teams));
 
   Arena measure(nullptr, cpu::kCacheLine);
-  [[maybe_unused]] const Algorithm<Problem<T>> layout(problem, group, measure);
-  Launch<Problem<T>> launch{problem, work.items, group,
-                            static_cast<char*>(context.allocate(teams * measure.used())),
-                            measure.used()};
+  [[maybe_unused]] const Algorithm<Problem> layout(problem, group, measure);
+  Launch<Problem> launch{problem, work.items, group,
+                         static_cast<char*>(context.allocate(teams * measure.used())),
+                         measure.used()};
   cpu::run_teams(context.threads, threads, teams, run_member<Problem, T>, &launch);
 }
 
+template <template <class> class Problem, class T>
+T number_of(const Problem<T>&);
+template <class T, int Side>
+T number_of(const Winograd<T, Side>&);
+
 template <class Problem>
 void run(const Problem& problem, Context& context) {
-  run_teams(problem, context);
+  run_teams<decltype(number_of(problem))>(problem, context);
 }
 
 UAPML_PART(UAPML_INSTANTIATE)

@@ -1,4 +1,4 @@
-// The launchers of norm_pool, conv_norm_pool and conv3x3.
+// The launchers of norm_pool and conv_norm_pool.
 #pragma once
 
 #include <array>
@@ -133,16 +133,21 @@ void lay_over_tape(Call& call, const Argument& tape, F lay_out) {
 }
 
 template <class T>
+void cut_into_cells(Call& call, NormPool<T>& p) {
+  p.part_size = call.context.device < 0 ? p.norm.channels : 64;
+  p.parts = Divisor(ceil_div(p.norm.channels, p.part_size));
+  p.bands = norm_pool_bands(call, p.grid, p.parts.value);
+  p.across = Divisor(ceil_div(p.grid.width, 2));
+}
+
+template <class T>
 void launch_norm_pool(Call& call, bool backward) {
   const Argument& x = call.next();
   NormPool<T> p{};
   p.grid = read_grid(call, x, -3);
   const int C = call.extent(x, -1, "channels");
   p.norm = read_norm<T>(call, p.grid, C);
-  p.part_size = call.context.device < 0 ? C : 64;
-  p.parts = Divisor(ceil_div(C, p.part_size));
-  p.bands = norm_pool_bands(call, p.grid, p.parts.value);
-  p.across = Divisor(ceil_div(p.grid.width, 2));
+  cut_into_cells(call, p);
   LargeTensors<T> large(call, p.storage, C);
   p.x = large.read(x, p.grid.pixels());
   const auto [tape, extreme] = read_block_outputs(call, backward, p, large);
@@ -177,23 +182,52 @@ void launch_norm_pool(Call& call, bool backward) {
   if (p.x_bar) run_stages(call, p, {p.spread});
 }
 
+// Reads the next argument as a first block's images.
 template <class T>
-void launch_conv_norm_pool(Call& call, bool backward) {
-  const Argument &images = call.next(), &filter = call.next();
+ConvNormPool<T> read_patches(Call& call) {
+  const Argument& images = call.next();
   ConvNormPool<T> p{};
   p.grid = read_grid(call, images, -2);
   p.planes = call.extent(images, -3, "image channels");
   call.require(p.planes > 0 && p.planes <= p.kMostPlanes, "1 to 4 image channels");
-  const int C = call.extent(filter, -4, "channels"), K = p.taps = 9 * p.planes;
+  p.taps = 9 * p.planes;
+  p.images = call.matrix<const T>(images, p.grid.pixels(), p.planes).data;
   p.bands = first_block_bands(call, p.grid);
   p.by_plane = Divisor(p.planes);
   p.width = Divisor(p.grid.width);
   p.across = Divisor(most(p.grid.width / 2, 1));
   p.pitch = Divisor((p.grid.width + 3) / 2 * 2);
+  return p;
+}
+
+// Fills patch_mean and covariance.
+template <class T>
+void run_patch_moments(Call& call, ConvNormPool<T>& p) {
+  call.workspace([&](Arena& arena) {
+    p.partial = arena.matrix<T>(Index(p.bands.items) * (p.taps + 1), p.taps);
+    p.counts = arena.vector<T>(p.bands.items);
+  });
+  run_on_device(PatchMoments<T>{p}, call.context);
+  run_stages(call, p, {p.merge});
+}
+
+// Fills totals.
+template <class T>
+void run_patch_gradients(Call& call, ConvNormPool<T>& p) {
+  const Index sums = Index(p.taps + 1) * p.norm.channels;
+  call.workspace([&](Arena& arena) { p.partial = arena.matrix<T>(p.bands.items, sums); });
+  run_on_device(PatchGradients<T>{p}, call.context);
+  run_stages(call, p, {p.total});
+}
+
+template <class T>
+void launch_conv_norm_pool(Call& call, bool backward) {
+  ConvNormPool<T> p = read_patches<T>(call);
+  const Argument& filter = call.next();
+  const int C = call.extent(filter, -4, "channels"), K = p.taps;
   p.norm = read_norm<T>(call, p.grid, C);
   p.rounded = call.number();
   call.number();  // whether y is narrow, which y shows too
-  p.images = call.matrix<const T>(images, p.grid.pixels(), p.planes).data;
   p.filter = call.matrix<const T>(filter, C, K);
   LargeTensors<T> large(call, p.storage, C);
   const auto [tape, winners] = read_block_outputs(call, backward, p, large);
@@ -211,19 +245,13 @@ void launch_conv_norm_pool(Call& call, bool backward) {
     p.winners = call.matrix<std::uint8_t>(winners, p.grid.pooled().pixels(), C);
     large.note(p.winners.data);
   }
-  const Index items = p.bands.items, sums = Index(K + 1) * C;
   if (!backward) {
     call.workspace([&](Arena& arena) {
       if (!record) statistics(arena);
-      p.partial = arena.matrix<T>(running ? 0 : items * (K + 1), K);
-      p.counts = arena.vector<T>(items);
       p.covariance = arena.matrix<T>(K, K);
       p.folded = arena.matrix<T>(K + 1, C);
     });
-    if (!running) {
-      run_on_device(PatchMoments<T>{p}, call.context);
-      run_stages(call, p, {p.merge});
-    }
+    if (!running) run_patch_moments(call, p);
     run_stages(call, p, {p.statistics});
     return run_on_device(PatchPool<T>{p}, call.context);
   }
@@ -232,63 +260,9 @@ void launch_conv_norm_pool(Call& call, bool backward) {
   p.filter_bar = call.optional<T>(call.next(), C, K);
   p.weight_bar = call.optional<T>(call.next(), 1, C).data;
   p.bias_bar = call.optional<T>(call.next(), 1, C).data;
-  call.workspace([&](Arena& arena) {
-    p.partial = arena.matrix<T>(items, sums);
-    p.totals = {arena.vector<T>(sums), C};
-  });
-  run_on_device(PatchGradients<T>{p}, call.context);
-  run_stages(call, p, {p.total, p.finish});
-}
-
-template <class T>
-void launch_conv3x3(Call& call, bool backward) {
-  call.require(call.context.device < 0, "tensors on the CPU");
-  const Argument &x = call.next(), &weight = call.next();
-  Winograd<T> p{};
-  p.grid = read_grid(call, x, -3);
-  p.inputs = call.extent(x, -1, "channels");
-  p.outputs = call.extent(weight, -4, "channels");
-  const Index pixels = p.grid.pixels(), size = 16 * Index(p.inputs) * p.outputs;
-  p.x = call.matrix<const T>(x, pixels, p.inputs);
-  p.weight = call.matrix<const T>(weight, p.outputs, 9 * Index(p.inputs));
-
-  const auto run = [&](Winograd<T>& problem, typename Winograd<T>::Stage stage) {
-    problem.stage = stage;
-    cpu::run(problem, call.context);
-  };
-  const auto convolve = [&](Winograd<T> problem, typename Winograd<T>::Stage filter) {
-    call.workspace([&](Arena& arena) {
-      problem.transformed = arena.matrix<T>(problem.filter_row(16), problem.outputs);
-    });
-    run(problem, filter);
-    run(problem, p.convolve);
-  };
-  if (!backward) {
-    p.y = call.matrix<T>(call.next(), pixels, p.outputs);
-    return convolve(p, p.filter);
-  }
-
-  p.y_bar = call.matrix<const T>(call.next(), pixels, p.outputs);
-  Winograd<T> reverse = p;
-  std::swap(reverse.inputs, reverse.outputs);
-  reverse.x = p.y_bar;
-  reverse.y = call.optional<T>(call.next(), pixels, p.inputs);
-  if (reverse.y) convolve(reverse, p.flipped_filter);
-
-  p.weight_bar = call.optional<T>(call.next(), p.outputs, 9 * Index(p.inputs));
-  if (!p.weight_bar) return;
-  // A slab is long enough to repay adding up its sums, and a power of two shares out evenly.
-  p.slabs = p.tiles() < 128 ? 1 : 2;
-  while (p.slabs < 32 && p.tiles() >= 2048 * p.slabs) p.slabs *= 2;
-  T* total = nullptr;
-  call.workspace([&](Arena& arena) {
-    p.transformed = arena.matrix<T>(p.slabs, size);
-    total = arena.vector<T>(size);
-  });
-  run(p, p.correlate);
-  sum_rows<T>(call, p.slabs, {{p.transformed, total, size}});
-  p.transformed = {total, p.inputs};
-  run(p, p.filter_gradient);
+  call.workspace([&](Arena& arena) { p.totals = {arena.vector<T>(Index(K + 1) * C), C}; });
+  run_patch_gradients(call, p);
+  run_stages(call, p, {p.finish});
 }
 
 }  // namespace uapml

@@ -1,3 +1,5 @@
+#include "ops/block_pieces.h"
+#include "ops/conv3x3.h"
 #include "ops/conv_block.h"
 #include "ops/inner_step.h"
 #include "ops/posterior.h"
@@ -16,6 +18,11 @@ void launch_as(std::string_view op, bool backward, Call& call) {
   if (op == "norm_pool") return launch_norm_pool<T>(call, backward);
   if (op == "conv_norm_pool") return launch_conv_norm_pool<T>(call, backward);
   if (op == "conv3x3") return launch_conv3x3<T>(call, backward);
+  if (op == "patch_moments" && !backward) return launch_patch_moments<T>(call);
+  if (op == "patch_pool" && !backward) return launch_patch_pool<T>(call);
+  if (op == "patch_select" && !backward) return launch_patch_select<T>(call);
+  if (op == "patch_sums" && !backward) return launch_patch_sums<T>(call);
+  if (op == "norm_pool_twice" && !backward) return launch_norm_pool_twice<T>(call);
   call.refuse("there is no such kernel");
 }
 

@@ -149,14 +149,15 @@ def test_a_large_mean_does_not_swamp_the_variance(backend, name):
     )
 
 
-def test_winograd_is_as_accurate_as_torchs_convolution():
-    arguments = make("conv3x3", 20, 64, 14, 14, 64, dtype=torch.float32)
+@pytest.mark.parametrize(("n", "side", "most"), [(3, 6, 2), (20, 28, 4)], ids=["2x2", "4x4"])
+def test_winograd_rounds_little_more_than_torchs_convolution(n, side, most):
+    arguments = make("conv3x3", n, 64, side, side, 64, dtype=torch.float32)
     exact = results(
         reference.conv3x3, {k: v.detach().double().requires_grad_() for k, v in arguments.items()}
     )
     ours, theirs = results(ops.conv3x3, arguments), results(reference.conv3x3, arguments)
     for name, value in exact.items():
-        assert (ours[name] - value).norm() < 2 * (theirs[name] - value).norm(), name
+        assert (ours[name] - value).norm() < most * (theirs[name] - value).norm(), name
 
 
 @pooling
@@ -296,7 +297,7 @@ def test_opcheck(device):
     torch.library.opcheck(private.norm_pool, (x, *norm))
     torch.library.opcheck(private.conv_norm_pool, (images, filters, *norm, False, False))
     torch.library.opcheck(
-        private.conv3x3, (images.permute(0, 2, 3, 1).cpu(), filters.detach().cpu(), True)
+        private.conv3x3, (images.permute(0, 2, 3, 1).cpu(), filters.detach().cpu(), True, True)
     )
 
 

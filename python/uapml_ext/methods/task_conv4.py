@@ -9,9 +9,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
 
 from uapml_ext.backbones.conv4 import Conv4, _can_fuse
 from uapml_ext.ops import conv_norm_pool, norm_pool
+from uapml_ext.ops.conv_block import fits_first_block
+from uapml_ext.ops.first_block import first_block
 from uapml_ext.ops.grouped_conv import grouped_conv3x3
 from uapml_ext.ops.norm_pool_twice import norm_pool_twice
 from uapml_ext.reference.conv_block import channels_first, channels_last
@@ -38,26 +41,51 @@ def features(
             for part in ("conv.weight", "norm.weight", "norm.bias")
         )
         filters, eps = channels_first(channels_last(filters).contiguous()), block.norm.eps
-        if counted < len(x):
+        if tasks == 1 and counted == len(x) and not twice:
+            x = conv_norm_pool(x, filters, None, None, scale, shift, True, 0, eps)
+        elif tasks == 1 and x.is_cpu and fits_first_block(x):
+            x = first_block(x, filters, scale, shift, counted, eps)
+        elif counted < len(x):
             x = _by_first(counted, grouped_conv3x3(x, filters, tasks), scale, shift, eps)
         elif twice:
             x = norm_pool_twice(grouped_conv3x3(x, filters, tasks), scale, shift, eps)
-        elif tasks > 1:
+        else:
             x = norm_pool(
                 grouped_conv3x3(x, filters, tasks), None, None, scale, shift, True, 0, eps
             )
-        else:
-            x = conv_norm_pool(x, filters, None, None, scale, shift, True, 0, eps)
     return x.unflatten(1, (tasks, -1)).transpose(0, 1).flatten(2)
 
 
 def _by_first(counted: int, x: Tensor, scale: Tensor, shift: Tensor, eps: float) -> Tensor:
     """`norm_pool` with the statistics of the first images."""
-    rows = channels_last(x)[:counted].flatten(0, 2)
-    mean = rows.mean(0)
-    variance = (rows - mean).square().mean(0)
+    x, mean, variance = _FirstMoments.apply(x, counted)
     if torch.is_grad_enabled():
         # The op holds its statistics constant, so their gradient goes by its scale and shift.
         r = (variance + eps).rsqrt()
         scale, shift = scale * (r / r.detach()), shift - scale * r * (mean - mean.detach())
     return norm_pool(x, mean.detach(), variance.detach(), scale, shift, eps=eps)
+
+
+class _FirstMoments(torch.autograd.Function):
+    """x itself, and the mean and variance of its first images.
+
+    Their gradient is added to x's in place, which is safe as `norm_pool` has just made that.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, counted: int) -> Any:
+        rows = channels_last(x)[:counted].flatten(0, 2)
+        mean = rows.mean(0)
+        deviations = rows - mean
+        ctx.save_for_backward(deviations)
+        ctx.counted = counted
+        return x.view_as(x), mean, deviations.square().mean(0)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, x_bar: Tensor, mean_bar: Tensor, variance_bar: Tensor) -> Any:
+        (deviations,) = ctx.saved_tensors
+        first, share = channels_last(x_bar)[: ctx.counted], 1 / len(deviations)
+        first.addcmul_(deviations.view(first.shape), variance_bar, value=2 * share)
+        first.add_(mean_bar, alpha=share)
+        return x_bar, None

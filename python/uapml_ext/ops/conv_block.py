@@ -63,20 +63,26 @@ def conv_norm_pool(
     call = twins.check_block(
         images, filters, running_mean, running_var, weight, bias, training, eps, dtype
     )
-    if images.shape[1] <= _MOST_FUSED_CHANNELS and not images.requires_grad:
+    if fits_first_block(images):
         outputs = _BLOCK(BlockCall(call.images.to(call.weight.dtype).contiguous(), *call[1:]))
     else:
         stored = torch.bfloat16 if call.narrow else call.weight.dtype
-        x = _convolve(ConvCall(channels_last(call.images.to(stored)), call.filters.to(stored)))
+        x = channels_last(call.images.to(stored))
+        x = _convolve(ConvCall(x, call.filters.to(stored), alone=not training))
         outputs = _POOL(PoolCall(x.to(stored), *call[2:7]))
     return collect(outputs, running_mean, running_var, training, momentum, dtype)
+
+
+def fits_first_block(images: Tensor) -> bool:
+    """Whether a block can do without storing its convolution."""
+    return images.shape[1] <= _MOST_FUSED_CHANNELS and not images.requires_grad
 
 
 def conv3x3(x: Tensor, filters: Tensor) -> Tensor:
     """conv2d(x, filters, padding=1), for filters of [out channels, channels, 3, 3].
 
-    The CPU uses Winograd's F(2x2, 3x3). Other devices use torch's convolution, which on a GPU has
-    tensor cores and follows autocast.
+    The CPU uses Winograd's F(2x2, 3x3) or F(4x4, 3x3). Other devices use torch's convolution, which
+    on a GPU has tensor cores and follows autocast.
     """
     return channels_first(_convolve(twins.check_conv(x, filters)))
 

@@ -35,7 +35,7 @@ class _Partial(torch.autograd.Function):
         if filters is None:
             filters = channels_first(y.new_empty(y.shape[1], 3, 3, x.shape[1] // groups))
         if HAS_KERNELS and x.is_cpu and groups == 1 and x.shape[1] > _MOST_FUSED_CHANNELS:
-            call = ConvCall(channels_last(x), channels_last(filters))
+            call = ConvCall(channels_last(x), channels_last(filters), alone=False)
             if y is None:
                 return channels_first(_CONV(call)[0])
             return channels_first(_CONV.backward_op(*call, [channels_last(y)], wanted)[0])
