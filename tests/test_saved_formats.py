@@ -15,6 +15,7 @@ import uapml_ext
 from uapml_ext.backbones import BACKBONES, Conv4
 from uapml_ext.data import ImageSet
 from uapml_ext.data.draws import derive
+from uapml_ext.methods import METHODS
 
 # From our own hash, since numpy's generators may change between releases.
 _PICTURES = derive(0, range(20 * 256)).reshape(20, 16, 16, 1).repeat(4, 0) % 192
@@ -52,3 +53,25 @@ def test_format_1_resumes_as_it_would_have_gone_on(run):
     history = uapml_ext.train(DATA, run, resume=True, device="cpu", progress=False).history
     assert [line.iteration for line in history] == [30, 32]
     assert history[-1].loss in [pytest.approx(loss, rel=1e-4) for loss in LAST_LOSSES]
+
+
+@pytest.mark.parametrize(
+    ("name", "given", "unset", "times_width"),
+    [
+        ("uapml", {}, "head_lr", 4),
+        ("uapml", {"normalize": False}, "head_lr", 0.5),
+        ("anil", {}, "inner_lr", 16),
+        ("maml", {}, "inner_lr", 16),
+        ("sparse-maml", {}, "inner_lr", 16),
+        ("sharp-maml", {}, "inner_lr", 16),
+    ],
+)
+@torch.no_grad()
+def test_a_rate_that_runs_saved_as_null_keeps_its_meaning(name, given, unset, times_width):
+    def found(rate):
+        torch.manual_seed(0)
+        settings = METHODS[name].settings_type(**given, **{unset: rate})
+        return logits(METHODS[name](Conv4(1, width=4), 4, 3, settings).eval())
+
+    assert found(None).equal(found(times_width / 4))
+    assert not found(None).equal(found(times_width / 5))
