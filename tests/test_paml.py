@@ -1,8 +1,10 @@
+from dataclasses import asdict
+
 import pytest
 import torch
 from small_data import patterns, quick_evaluate, quick_train
 from torch.func import functional_call
-from torch.nn.functional import cosine_similarity, cross_entropy, elu
+from torch.nn.functional import cosine_similarity, cross_entropy, elu, rms_norm
 
 from uapml_ext import Run, UapmlError
 from uapml_ext.backbones import PamlConv
@@ -20,6 +22,7 @@ def _seed():
 
 
 def model_of(stored=STORED, **changes):
+    changes = {"normalize": False} | changes
     settings = PamlSettings(hidden=WIDTH, memory_size=8, first_lr=0.3, second_lr=0.2, **changes)
     model = Paml(torch.nn.Identity(), FEATURES, WAYS, settings).double().eval()
     torch.nn.init.normal_(model.head)
@@ -98,6 +101,17 @@ def test_training_adapts_on_half_the_queries_and_scores_the_rest():
     torch.testing.assert_close(outcome.loss, torch.stack(losses).mean())
     relabelled = model(batch._replace(query_labels=(batch.query_labels + 1) % WAYS))
     assert torch.equal(relabelled.logits[:, ::2], outcome.logits[:, ::2])
+
+
+def test_features_have_unit_scale_but_in_runs_saved_without_the_setting():
+    features = 3 * torch.randn(2, FEATURES).double()
+    older = {name: x for name, x in asdict(PamlSettings()).items() if name != "normalize"}
+    new, old = (
+        Paml(torch.nn.Identity(), FEATURES, WAYS, settings).double().embed(features)
+        for settings in (PamlSettings(), PamlSettings.from_saved(older))
+    )
+    torch.testing.assert_close(new, rms_norm(features, [FEATURES]))
+    assert old.equal(features)
 
 
 @pytest.mark.parametrize("queries", [1, 2, 3, 5])

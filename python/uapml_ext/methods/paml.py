@@ -15,7 +15,7 @@ from torch.nn.functional import cross_entropy, normalize
 from uapml_ext.data import Batch
 from uapml_ext.errors import UapmlError
 from uapml_ext.memory import Matches, MemorySettings, TaskMemory, pull
-from uapml_ext.methods.base import Method, Outcome
+from uapml_ext.methods.base import FeatureSettings, Method, Outcome
 from uapml_ext.methods.paml_network import Network, Theta, affine
 from uapml_ext.ops import cosine_search
 from uapml_ext.reference.arguments import PADDING, without_autocast
@@ -26,7 +26,7 @@ _VALUES_AT_ONCE = 2**20
 
 
 @dataclass(frozen=True, kw_only=True)
-class PamlSettings(MemorySettings):
+class PamlSettings(MemorySettings, FeatureSettings):
     memory_size: int = setting(64, "Recent training tasks to store, at about 1 MB each.", least=1)
     second_steps: int = setting(
         1, "Gradient steps in phase 2; the first one carries the pull.", least=1, at_test=True
@@ -44,12 +44,15 @@ class PamlSettings(MemorySettings):
 class Paml(Method):
     settings_type = PamlSettings
     recipes: ClassVar[Mapping[str, Mapping[str, Any]]] = {
-        "default": {"lr": 0.001},
+        # A deal repeats the trunk's steps, so three take twice the time of one.
+        "default": {"lr": 0.001, "deals": 3},
         # Spelled out in full, so that it stays the paper's when the defaults move.
         "paper": {
             "backbone": "paml-conv",
             "lr": 0.001,
             "schedule": "constant",
+            "deals": 1,
+            "normalize": False,
             "hidden": 256,
             "inner_steps": 1,
             "second_steps": 1,
@@ -92,7 +95,7 @@ class Paml(Method):
 
     def embed(self, images: Tensor) -> Tensor:
         # Autocast stops at the backbone: the best cosines differ in their fourth digit.
-        return self.backbone(images).to(self.trunk.dtype)
+        return super().embed(images).to(self.trunk.dtype)
 
     def predict(self, support: Tensor, labels: Tensor, query: Tensor, ways: int) -> Tensor:
         """Both phases on the support set: query labels would turn 1 shot into many."""
