@@ -1,7 +1,6 @@
 """Pretrained networks from timm, which is imported only when one is asked for."""
 
 import json
-import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,8 +10,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import normalize
 
+from uapml_ext.backbones.scale import unit_scaled
 from uapml_ext.errors import UapmlError
 
 _FOLDER = "local-dir:"
@@ -61,7 +60,7 @@ class Pretrained(nn.Module):
         # Broadcasting repeats a grey image over the model's channels.
         images = (images - self.mean) / self.deviation
         features = self.model(images.contiguous(memory_format=torch.channels_last))
-        return normalize(features.to(self.mean.dtype)) * math.sqrt(features.shape[1])
+        return unit_scaled(features).to(self.mean.dtype)
 
 
 def default_size(name: str) -> int:

@@ -8,10 +8,8 @@ import numpy as np
 
 from uapml_ext.classifier.encoder import Encoder, Features
 from uapml_ext.data.image_set import Pixels
-from uapml_ext.errors import UapmlError
+from uapml_ext.errors import UapmlError, unreadable
 from uapml_ext.progress import bars
-
-_NAMED_FAILURES = 10
 
 
 class Embedded(NamedTuple):
@@ -55,8 +53,5 @@ def embed_all(
 
     parts = [batch.features for batch in embed_batches(encoder, while_readable(), total, show)]
     if failures:
-        raise UapmlError(
-            f"cannot read {len(failures)} of the images; remove or convert them:\n  "
-            + "\n  ".join(failures[:_NAMED_FAILURES])
-        )
+        raise unreadable(failures, "the images")
     return np.concatenate([np.empty((0, encoder.width), np.float32), *parts])

@@ -219,7 +219,7 @@ class _Bench:
             ).model
             if run.started():
                 run.load("latest", model)
-            elif any(key.endswith("_extra_state") for key in model.state_dict()):
+            elif model.has_memory:
                 continue  # Weights take the same time whatever their values; a memory does not.
             yield (
                 self.plan.result_name(row, seed),

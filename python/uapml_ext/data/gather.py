@@ -13,13 +13,12 @@ from PIL import Image
 from uapml_ext.data.cache import Chunks, cached, find, held
 from uapml_ext.data.image_set import Pixels
 from uapml_ext.data.pixels import DECODING, to_pixels
-from uapml_ext.errors import UapmlError
+from uapml_ext.errors import UapmlError, unreadable
 from uapml_ext.progress import bars
 
 _CHUNK, _CHUNK_BYTES = 64, 2**21
 # Bounds the decoded images that wait to be stored.
 _CHUNKS_A_THREAD = 8
-_NAMED_FAILURES = 5
 
 
 class _Colour(Exception):
@@ -96,11 +95,8 @@ def _decoded(
     finally:
         pool.shutdown(cancel_futures=True)
     if failures:
-        named = [failures[index] for index in sorted(failures)[:_NAMED_FAILURES]]
-        raise UapmlError(
-            f"{name}: cannot read {len(failures)} of {count} images; remove or convert them:\n  "
-            + "\n  ".join(named)
-        )
+        named = [failures[index] for index in sorted(failures)]
+        raise unreadable(named, f"{count} images in {name}")
 
 
 def resized(name: str, pixels: Pixels, size: int, show: bool, decoding: int = DECODING) -> Pixels:

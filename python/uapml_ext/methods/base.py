@@ -1,6 +1,5 @@
 """All that training and evaluation know of a method."""
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -8,9 +7,9 @@ from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import normalize
 
 from uapml_ext.backbones import Frozen, Pretrained
+from uapml_ext.backbones.scale import unit_scaled
 from uapml_ext.data import Batch
 from uapml_ext.errors import UapmlError
 from uapml_ext.memory import NO_MEMORY, Matches
@@ -38,12 +37,6 @@ class Outcome(NamedTuple):
     to_store: Tensor | None = None  # [B, size], for `Method.remember`
 
 
-def unit_scaled(features: Tensor) -> Tensor:
-    """Features [..., width] with a root mean square of 1."""
-    features = features.to(torch.promote_types(features.dtype, torch.float32))
-    return normalize(features, dim=-1, eps=1e-4) * math.sqrt(features.shape[-1])
-
-
 class Method(nn.Module, ABC):
     """A few-shot learner.
 
@@ -65,13 +58,22 @@ class Method(nn.Module, ABC):
         self.normalizes = asked and not isinstance(network, Pretrained)  # which scales its own
 
     @property
+    def adapts_backbone(self) -> bool:
+        """If so, `embed` leaves images as they are."""
+        return self.batch_norm != "running"
+
+    @property
+    def has_memory(self) -> bool:
+        """Whether it keeps state in Python, as the task memory does its count."""
+        return any(name.endswith("_extra_state") for name in self.state_dict())
+
+    @property
     def capturable(self) -> bool:
         """Whether a GPU may record `forward` once and replay it on other batches of that shape.
 
-        State kept in Python, such as the task memory's count, rules that out. A method that reads
-        a tensor's values on the host must override this with False.
+        A method that reads a tensor's values on the host must override this with False.
         """
-        return not any(name.endswith("_extra_state") for name in self.state_dict())
+        return not self.has_memory
 
     @abstractmethod
     def forward(self, batch: Batch) -> Outcome:

@@ -11,9 +11,9 @@ from torch.nn.functional import batch_norm
 from torch.overrides import TorchFunctionMode
 
 from uapml_ext.backbones import Frozen
+from uapml_ext.backbones.scale import unit_scaled
 from uapml_ext.errors import UapmlError
 from uapml_ext.methods import task_conv4
-from uapml_ext.methods.base import unit_scaled
 
 # Values of input that adapt together: 1.4 million pixels in colour.
 _VALUES_AT_ONCE = 2**22
