@@ -11,7 +11,7 @@ from small_data import quick_evaluate, save_npz
 import uapml_ext
 from uapml_ext.cli import main
 from uapml_ext.methods import METHODS
-from uapml_ext.training.options import EvalSettings, TrainSettings
+from uapml_ext.training.options import EvalRunSettings, TrainSettings
 from uapml_ext.training.trainer import Trainer
 
 TRAIN = "train --data set.npz --out run --ways 3 --queries 2 --iterations 2 --val-episodes 4"
@@ -104,7 +104,7 @@ def test_help_does_not_load_torch():
 def test_the_docs_name_every_setting():
     flags = (DOCS / "cli.md").read_text()
     methods = (DOCS / "methods.md").read_text() + (DOCS / "baselines.md").read_text()
-    for name in TrainSettings.specs() | EvalSettings.specs():
+    for name in TrainSettings.specs() | EvalRunSettings.specs():
         assert f"`--{name.replace('_', '-')}" in flags
     for method in METHODS.values():
         for name in method.settings_type.specs():

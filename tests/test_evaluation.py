@@ -7,6 +7,7 @@ from test_task_network import peak_bytes
 from uapml_ext import Run, UapmlError
 from uapml_ext.backbones import Conv4
 from uapml_ext.data import EpisodeSampler
+from uapml_ext.data.augment import AUGMENTATIONS, mean_of_views
 from uapml_ext.methods.maml import Maml, MamlSettings
 from uapml_ext.progress import bars
 from uapml_ext.training import scoring
@@ -94,6 +95,39 @@ def test_a_method_that_adapts_its_backbone_holds_only_the_episodes_at_hand(sampl
     assert many < 1.05 * few
 
 
+def test_views_are_the_same_distortions_of_every_image():
+    images, seen = torch.rand(3, 1, 16, 16), []
+    images[2] = images[0]
+
+    def embed(x):
+        seen.append(x)
+        return x.flatten(1).square()
+
+    found = mean_of_views(embed, AUGMENTATIONS["drawings"], 4, images)
+    assert seen[0] is images
+    assert len({x.sum().item() for x in seen}) == 4
+    torch.testing.assert_close(found, torch.stack(seen).flatten(2).square().mean(0))
+    torch.testing.assert_close(found[2], found[0])
+
+
+def test_an_evaluation_embeds_each_view_and_says_so(tmp_path, monkeypatch):
+    run = quick_train(SETS, tmp_path, iterations=2, augment="drawings").folder
+    counts, forward = [], Conv4.forward
+    monkeypatch.setattr(Conv4, "forward", lambda self, x: counts.append(len(x)) or forward(self, x))
+    totals = []
+    for views in (1, 2, 4):
+        assert quick_evaluate(run, SETS, views=views).protocol["views"] == views
+        totals.append(sum(counts))
+        counts.clear()
+    assert totals[2] - totals[1] == 2 * (totals[1] - totals[0]) > 0
+
+
+def test_views_are_refused_where_the_backbone_adapts(tmp_path):
+    run = quick_train(SETS, tmp_path, method="boil", iterations=1, augment="drawings").folder
+    with pytest.raises(UapmlError, match="adapts its backbone"):
+        quick_evaluate(run, SETS, views=2)
+
+
 def test_a_result_records_enough_to_repeat_it(run):
     given = {"ways": 4, "shots": 2, "queries": 3, "split": "val", "seed": 3, "episodes": 30}
     result = quick_evaluate(run, SETS, sample_at_test=True, **given)
@@ -113,6 +147,8 @@ def test_a_result_records_enough_to_repeat_it(run):
         (SETS, {"merge": "shift"}, "no test-time setting named 'merge'"),
         (SETS, {"modulation": "off"}, "expected one of none, soft, hard, frozen"),
         (SETS * 2, {"episodes": 3}, "at least 4"),
+        (SETS, {"views": 2}, "no augment to make them with"),
+        (SETS, {"views": 65}, "at most 64"),
         (SETS, {"prompt_lr": 1e30}, "predicts NaN"),
     ],
 )

@@ -7,7 +7,7 @@ from uapml_ext import UapmlError
 from uapml_ext.methods import METHODS
 from uapml_ext.settings import Settings, setting
 from uapml_ext.training.config import resolve
-from uapml_ext.training.options import EvalSettings, TrainSettings
+from uapml_ext.training.options import EvalRunSettings, TrainSettings
 
 
 @pytest.mark.parametrize(
@@ -41,7 +41,7 @@ def test_given_settings_override_the_recipe():
 def test_every_name_in_a_method_has_one_meaning(name):
     method = METHODS[name]
     own, shared = method.settings_type.specs().keys(), TrainSettings.specs().keys()
-    assert own.isdisjoint(shared | EvalSettings.specs().keys())
+    assert own.isdisjoint(shared | EvalRunSettings.specs().keys())
     for recipe, changes in method.recipes.items():
         first, second = resolve({"method": name, "recipe": recipe})
         assert changes.items() <= (asdict(first) | asdict(second)).items()

@@ -9,7 +9,7 @@ import typer
 
 import uapml_ext
 from uapml_ext.cli.flags import given_settings, with_flags
-from uapml_ext.training.options import EvalSettings, SimilarSettings, TrainSettings
+from uapml_ext.training.options import EvalRunSettings, SimilarSettings, TrainSettings
 
 app = typer.Typer(
     help="Few-shot learning on fused kernels. Start with `uapml demo`.",
@@ -94,7 +94,7 @@ def train(
 
 
 @app.command()
-@with_flags(EvalSettings)
+@with_flags(EvalRunSettings)
 def evaluate(
     run: RunFolder,
     *,
@@ -129,6 +129,7 @@ def evaluate(
         "{ways}-way {count}-shot, {queries} queries a class, {episodes} episodes of {split} "
         "classes, {image_size} px, seed {seed}, {checkpoint} checkpoint "
         "(iteration {iteration})".format(count=count, **result.protocol)
+        + (f", {views} views an image" if (views := result.protocol["views"]) > 1 else "")
     )
 
 

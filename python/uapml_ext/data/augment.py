@@ -1,5 +1,6 @@
-"""Random changes to training images: drawn on the host from keys, applied a batch at a time."""
+"""Random changes to images: drawn on the host from keys, applied a batch at a time."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -50,3 +51,13 @@ def augmented(images: Tensor, changes: Tensor) -> Tensor:
     # brightness * lerp(mean, lerp(grey, images, saturation), contrast), in one pass over colours.
     rest = brightness * (contrast * (1 - saturation) * grey + (1 - contrast) * mean)
     return rest.addcmul(images, brightness * contrast * saturation).clamp_(0, 1)
+
+
+def mean_of_views(
+    embed: Callable[[Tensor], Tensor], limits: Limits, views: int, images: Tensor
+) -> Tensor:
+    """The mean of `embed` over the images and `views` - 1 changes, the same for every image."""
+    total = embed(images)
+    for change in images.new_tensor(draw_changes(derive(0, np.arange(views - 1)), limits)):
+        total = total + embed(augmented(images, change.expand(len(images), -1)))
+    return total / views

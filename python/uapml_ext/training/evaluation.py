@@ -3,16 +3,21 @@
 import os
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 from uapml_ext.data import EpisodeSampler, Mixture, Source
+from uapml_ext.data.augment import AUGMENTATIONS, mean_of_views
 from uapml_ext.errors import UapmlError
+from uapml_ext.methods import Method
 from uapml_ext.progress import bars
 from uapml_ext.training.features import cached_features
-from uapml_ext.training.options import EvalSettings, TrainSettings
+from uapml_ext.training.options import EvalRunSettings, EvalSettings, TrainSettings
 from uapml_ext.training.run import Run
 from uapml_ext.training.runtime import pick_device
-from uapml_ext.training.scoring import Score, by_set, episode_accuracies
+from uapml_ext.training.scoring import Embed, Score, by_set, episode_accuracies
+
+Protocol = TypeVar("Protocol", bound=EvalSettings)
 
 
 @dataclass(frozen=True)
@@ -38,13 +43,14 @@ def evaluate(
         data: Data sets to use instead of the run's own.
         device: A torch device, or "auto" for a CUDA GPU if there is one.
         progress: Whether to show progress on standard error.
-        **given: Fields of `EvalSettings`, and the method's test-time settings, such as
+        **given: Fields of `EvalRunSettings`, and the method's test-time settings, such as
             `modulation="frozen"`.
     """
-    settings, shared = EvalSettings.among(given), EvalSettings.specs()
+    settings, shared = EvalRunSettings.among(given), EvalRunSettings.specs()
     saved, where = Run(run), pick_device(device)
     config = saved.config().for_test({k: value for k, value in given.items() if k not in shared})
     model, iteration = saved.open(config, settings.checkpoint, where)
+    embed = _viewing(model, config.settings.augment, settings.views)
     mixture = config.mixture(data, progress) if data else config.own_mixture(None, progress)
     settings = filled_in(settings, config.settings)
     sampler = sampler_for(mixture, settings)
@@ -59,6 +65,7 @@ def evaluate(
             device=where,
             progress=shown,
             rows=cached_features(model.backbone, mixture, where, shown) if cached else None,
+            embed=embed,
         )
     return Evaluation(
         **asdict(Score.of(accuracies, len(mixture.sets))),
@@ -79,7 +86,21 @@ def evaluate(
     )
 
 
-def filled_in(settings: EvalSettings, training: TrainSettings) -> EvalSettings:
+def _viewing(model: Method, augment: str, views: int) -> Embed:
+    """The model's `embed`, averaged over views."""
+    if views == 1:
+        return model.embed
+    if model.adapts_backbone:
+        raise UapmlError(f"views is {views} but this method adapts its backbone; leave views out")
+    if augment == "none":
+        raise UapmlError(
+            f"views is {views} but the run has no augment to make them with; leave views out, or "
+            "train with augment set to drawings or photos"
+        )
+    return partial(mean_of_views, model.embed, AUGMENTATIONS[augment], views)
+
+
+def filled_in(settings: Protocol, training: TrainSettings) -> Protocol:
     """The settings, with the training's shape of a task wherever they leave it open."""
     shots = settings.shots or training.shots
     return replace(

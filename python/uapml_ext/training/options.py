@@ -31,7 +31,7 @@ class TrainSettings(Settings):
     deals: int = setting(
         1,
         "Ways to split each training task into support and queries; the default recipes of uapml, "
-        "protonet, anil and leo take 6.",
+        "protonet, anil and leo take 6, and that of paml 3.",
         least=1,
     )
     iterations: int = setting(2000, "Steps of the outer loop.", least=1)
@@ -80,6 +80,18 @@ class EvalSettings(Settings):
     episodes: int = setting(1000, "Episodes, shared evenly among the data sets.", least=2)
     checkpoint: Literal["best", "latest"] = setting("best", "The weights to evaluate.")
     seed: int = setting(0, "Seed of the episodes and noise.", least=0, most=_LARGEST_SEED)
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvalRunSettings(EvalSettings):
+    """With what a single run can take, and a comparison's rows cannot share."""
+
+    views: int = setting(
+        1,
+        "Average each image's features with those of its distortions by the run's augment.",
+        least=1,
+        most=64,
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

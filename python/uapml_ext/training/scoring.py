@@ -24,6 +24,8 @@ _GPU_FACTOR = 8
 _VALUES_AT_ONCE = 2**22
 _DRAWS_AT_ONCE = 1024
 
+Embed = Callable[[Tensor], Tensor]
+
 
 @dataclass(frozen=True)
 class Score:
@@ -39,7 +41,7 @@ class Score:
         count = len(accuracies)
         ci95 = 1.0  # One episode a set says nothing of the spread.
         if count > sets:
-            parts = (accuracies[first::sets] for first in range(sets))
+            parts = _turns(accuracies, sets)
             variance = sum(len(part) * part.var() for part in parts) / (count - sets)
             ci95 = 1.96 * math.sqrt(variance / count)
         return cls(float(accuracies.mean()), float(ci95), count)
@@ -49,8 +51,12 @@ class Score:
 
 
 def by_set(values: NDArray[np.float64], names: Sequence[str]) -> dict[str, NDArray[np.float64]]:
-    """Each data set's share of [..., episodes]. The sets take turns."""
-    return {name: values[..., first :: len(names)] for first, name in enumerate(names)}
+    """Each data set's share of [..., episodes]."""
+    return dict(zip(names, _turns(values, len(names)), strict=True))
+
+
+def _turns(values: NDArray[np.float64], sets: int) -> list[NDArray[np.float64]]:
+    return [values[..., first::sets] for first in range(sets)]
 
 
 @torch.no_grad()
@@ -63,14 +69,16 @@ def episode_accuracies(
     device: torch.device,
     progress: Progress,
     rows: Rows | None = None,
+    embed: Embed | None = None,
 ) -> NDArray[np.float64]:
     """The accuracy on each of the sampler's first episodes, for a model in evaluation mode.
 
-    `rows` may give a frozen backbone's features, to use in place of the mixture's pixels.
+    `rows` may give a frozen backbone's features, to use in place of the mixture's pixels, and
+    `embed` may stand in for the model's.
     """
     accuracies = []
     with seeded(device, seed):
-        for batch in embedded_episodes(model, sampler, episodes, device, progress, rows):
+        for batch in embedded_episodes(model, sampler, episodes, device, progress, rows, embed):
             logits = model.predict(batch.support, batch.labels, batch.query, sampler.ways)
             if logits.isnan().any():
                 raise DivergedError("the model predicts NaN; lower its inner or outer rates")
@@ -85,10 +93,15 @@ def embedded_episodes(
     device: torch.device,
     progress: Progress,
     rows: Rows | None = None,
+    embed: Embed | None = None,
 ) -> Iterator[Batch]:
     """The sampler's first episodes, a bounded number at a time, with each image embedded once."""
     rows = rows or sampler.mixture.pixels
-    fetch = _fetcher(model, sampler, episodes, device, progress, rows)
+    embed = embed or model.embed
+    if model.adapts_backbone:  # A table would be the images again, in four times the bytes.
+        fetch = _afresh(embed, rows, device)
+    else:
+        fetch = _from_table(embed, rows, sampler, episodes, device, progress)
     width = fetch(sampler.sample([0]).support[0, :1]).numel()
     examples = sampler.ways * (sampler.max_shots + sampler.queries)
     task = progress.add_task("Adapting", total=episodes)
@@ -98,32 +111,31 @@ def embedded_episodes(
     progress.remove_task(task)
 
 
-def _fetcher(
-    model: Method,
+def _afresh(embed: Embed, rows: Rows, device: torch.device) -> Callable[[Indices], Tensor]:
+    return lambda index: embed(rows.inputs(index.ravel(), device)).unflatten(0, index.shape)
+
+
+def _from_table(
+    embed: Embed,
+    rows: Rows,
     sampler: EpisodeSampler,
     episodes: int,
     device: torch.device,
     progress: Progress,
-    rows: Rows,
 ) -> Callable[[Indices], Tensor]:
     """A function from the numbers of these episodes' images to their embeddings."""
-    if model.batch_norm != "running":
-        # Its backbone adapts, so a table would be the images again, in four times the bytes.
-        return lambda index: model.embed(rows.inputs(index.ravel(), device)).unflatten(
-            0, index.shape
-        )
     used = np.zeros(rows.first[-1], bool)
     for indices in _chunks(episodes, _DRAWS_AT_ONCE):
         drawn = sampler.sample(indices)
         used[drawn.support] = used[drawn.query] = True
-    table = torch.cat(list(embedded(model.embed, rows, np.flatnonzero(used), device, progress)))
+    table = torch.cat(list(embedded(embed, rows, np.flatnonzero(used), device, progress)))
     row = used.cumsum() - 1
     return lambda index: table[torch.from_numpy(row[index]).to(device)]
 
 
 @torch.no_grad()
 def embedded(
-    embed: Callable[[Tensor], Tensor],
+    embed: Embed,
     rows: Rows,
     index: Indices,
     device: torch.device,
