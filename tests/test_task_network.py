@@ -69,6 +69,23 @@ def test_any_network_adapts_as_conv4_does(padded):
     close(wrapped.state_dict(), before)
 
 
+def test_a_hessian_of_the_outer_loss_is_right_or_refused():
+    def curvature(model):
+        weights = list(model.parameters())
+        first = torch.autograd.grad(
+            model(episodes(IMAGE, tasks=1)).loss, weights, create_graph=True
+        )
+        return torch.autograd.grad(sum(g.square().sum() for g in first), weights)
+
+    torch.manual_seed(0)
+    plain = maml_on(Conv4(1, width=3), 6, inner_steps=0)
+    wrapped = maml_on(nn.Sequential(copy.deepcopy(plain.backbone)), 6, inner_steps=0)
+    wrapped.head.load_state_dict(plain.head.state_dict())
+    close(curvature(plain), curvature(wrapped))
+    with pytest.raises(RuntimeError, match="no third derivative"):
+        curvature(maml_on(Conv4(1, width=3), 6, inner_steps=1))
+
+
 class Tokens(nn.Module):
     """Takes an image's rows as tokens, and gives `arrange` of them to a batch norm."""
 

@@ -25,7 +25,7 @@ namespace uapml::UAPML_TARGET {
 
 template <class T>
 Work over_patches(const ConvNormPool<T>& p) {
-  const double cost = double(p.grid.pixels()) * p.taps * p.norm.channels;
+  const double cost = double(p.grid.pixels()) * p.taps * most(p.norm.channels, p.taps);
   return {p.bands.items, 1, cost / most(p.bands.items, 1), kUnshared};
 }
 

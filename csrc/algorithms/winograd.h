@@ -50,8 +50,9 @@ class Algorithm<Winograd<T, Side>> {
   }
 
  private:
-  // Tiles taken at a time. Their transforms fit in L2 beside those of a 64 x 64 filter.
-  static constexpr int kChunk = Side == 2 ? 36 : 36;
+  // Tiles taken at a time. At 64 channels their transforms fit in L2, and the products
+  // repay reading the filter's.
+  static constexpr int kChunk = 36;
 
   UAPML_INLINE static int chunks(const Problem& p) {
     return int(ceil_div<Index>(p.tiles(), kChunk));

@@ -44,7 +44,7 @@ void launch_winograd(Call& call, bool backward, const Argument& x, const Argumen
   if (!p.weight_bar) return;
   // A slab is long enough to repay adding up its sums, and a power of two shares out evenly.
   p.slabs = p.tiles() < 128 ? 1 : 2;
-  while (p.slabs < 32 && p.tiles() >= 2048 * p.slabs) p.slabs *= 2;
+  while (p.slabs < 32 && p.tiles() * Side * Side >= 8192 * p.slabs) p.slabs *= 2;
   T* total = nullptr;
   call.workspace([&](Arena& arena) {
     p.transformed = arena.matrix<T>(p.slabs, size);
@@ -56,16 +56,16 @@ void launch_winograd(Call& call, bool backward, const Argument& x, const Argumen
   run(p, p.filter_gradient);
 }
 
+// Unless it is `in_batch`, an image's result is the same to the bit in any batch.
 template <class T>
-void launch_conv3x3(Call& call, bool backward) {
+void launch_conv3x3(Call& call, bool backward, bool in_batch) {
   call.require(call.context.device < 0, "tensors on the CPU");
   const Argument &x = call.next(), &weight = call.next();
   const Grid grid = read_grid(call, x, -3);
-  const bool alone = call.number() && !backward;
   // Transforming the filter costs about as much as 24 more tiles: the two sizes are level on five
   // 8 x 8 images, and the larger is 1.4x as fast on hundreds.
   const auto products = [&](auto problem) {
-    problem.grid = {alone ? 1 : grid.images, grid.height, grid.width};
+    problem.grid = {in_batch || backward ? grid.images : 1, grid.height, grid.width};
     return problem.kPoints * (problem.tiles() + 24);
   };
   if (products(LargeTiles<T>{}) < products(SmallTiles<T>{})) {

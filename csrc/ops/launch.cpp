@@ -17,7 +17,8 @@ void launch_as(std::string_view op, bool backward, Call& call) {
   if (op == "task_search" && !backward) return launch_task_search<T>(call);
   if (op == "norm_pool") return launch_norm_pool<T>(call, backward);
   if (op == "conv_norm_pool") return launch_conv_norm_pool<T>(call, backward);
-  if (op == "conv3x3") return launch_conv3x3<T>(call, backward);
+  if (op == "conv3x3") return launch_conv3x3<T>(call, backward, false);
+  if (op == "conv3x3_in_batch") return launch_conv3x3<T>(call, backward, true);
   if (op == "patch_moments" && !backward) return launch_patch_moments<T>(call);
   if (op == "patch_pool" && !backward) return launch_patch_pool<T>(call);
   if (op == "patch_select" && !backward) return launch_patch_select<T>(call);

@@ -93,3 +93,25 @@ def test_threads_do_not_change_a_bit_of_a_kernels_result(set_threads):
         first = {"covariance": covariance, "y": y, "selected": selected, "sums": sums}
         found.append(first | two_derivatives(later, inputs))
     assert_identical(*found)
+
+
+@cases
+def test_a_launcher_refuses_a_tensor_of_another_size(case, monkeypatch):
+    ours, _, inputs = case((3, 2, 6, 8, 5))
+    launches, launch = {}, fused.launch
+
+    def note(op, backward, groups):
+        launches[op] = [x for group in groups for x in group]
+        launch(op, backward, groups)
+
+    monkeypatch.setattr(fused, "launch", note)
+    two_derivatives(ours, inputs)
+    launches.pop("norm_pool", None)  # test_hostile_input.py has that one.
+    assert launches
+    for op, tensors in launches.items():
+        for place, x in enumerate(tensors):
+            short = x.detach()[..., 2:].contiguous()
+            if op == "patch_moments" and place == 0:
+                short = x[:, 1:].contiguous()  # Narrower images would be valid.
+            with pytest.raises(ValueError, match="matching shapes"):
+                launch(op, False, (*tensors[:place], short, *tensors[place + 1 :]))

@@ -194,9 +194,11 @@ def test_neither_threads_nor_the_batch_change_a_bit(set_threads, name):
         set_threads(threads)
         found.append(outcome(op, arguments))
     assert_identical(*found)
-    arguments = make(name, 50, 3, 28, 28, 24, dtype=torch.float32, training=False)
-    alone = {next(iter(arguments)): first_tensor(arguments)[7:8]}
-    assert_identical(op(**arguments | alone), op(**arguments)[7:8])
+    # At 14 px one image suits Winograd's small tiles, and fifty its large ones.
+    for planes, side in (3, 28), (5, 14):
+        arguments = make(name, 50, planes, side, side, 24, dtype=torch.float32, training=False)
+        alone = {next(iter(arguments)): first_tensor(arguments)[7:8]}
+        assert_identical(op(**arguments | alone), op(**arguments)[7:8])
 
 
 @pooling
@@ -297,7 +299,7 @@ def test_opcheck(device):
     torch.library.opcheck(private.norm_pool, (x, *norm))
     torch.library.opcheck(private.conv_norm_pool, (images, filters, *norm, False, False))
     torch.library.opcheck(
-        private.conv3x3, (images.permute(0, 2, 3, 1).cpu(), filters.detach().cpu(), True, True)
+        private.conv3x3, (images.permute(0, 2, 3, 1).cpu(), filters.detach().cpu(), True)
     )
 
 

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
 
 from uapml_ext.backbones.conv4 import Conv4, _can_fuse
 from uapml_ext.ops import conv_norm_pool, norm_pool
@@ -76,16 +75,17 @@ class _FirstMoments(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, counted: int) -> Any:
         rows = channels_last(x)[:counted].flatten(0, 2)
         mean = rows.mean(0)
-        deviations = rows - mean
-        ctx.save_for_backward(deviations)
+        ctx.save_for_backward(x, mean)
         ctx.counted = counted
-        return x.view_as(x), mean, deviations.square().mean(0)
+        return x.view_as(x), mean, (rows - mean).square_().mean(0)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, x_bar: Tensor, mean_bar: Tensor, variance_bar: Tensor) -> Any:
-        (deviations,) = ctx.saved_tensors
-        first, share = channels_last(x_bar)[: ctx.counted], 1 / len(deviations)
-        first.addcmul_(deviations.view(first.shape), variance_bar, value=2 * share)
+        x, mean = ctx.saved_tensors
+        if torch.is_grad_enabled():  # A further derivative may need it as it was.
+            x_bar = x_bar.clone()
+        x, first = (channels_last(whole)[: ctx.counted] for whole in (x, x_bar))
+        share = len(mean) / x.numel()
+        first.addcmul_(x - mean, variance_bar, value=2 * share)
         first.add_(mean_bar, alpha=share)
         return x_bar, None

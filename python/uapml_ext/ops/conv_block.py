@@ -68,7 +68,7 @@ def conv_norm_pool(
     else:
         stored = torch.bfloat16 if call.narrow else call.weight.dtype
         x = channels_last(call.images.to(stored))
-        x = _convolve(ConvCall(x, call.filters.to(stored), alone=not training))
+        x = _convolve(_CONV_IN_BATCH if training else _CONV, ConvCall(x, call.filters.to(stored)))
         outputs = _POOL(PoolCall(x.to(stored), *call[2:7]))
     return collect(outputs, running_mean, running_var, training, momentum, dtype)
 
@@ -84,12 +84,12 @@ def conv3x3(x: Tensor, filters: Tensor) -> Tensor:
     The CPU uses Winograd's F(2x2, 3x3) or F(4x4, 3x3). Other devices use torch's convolution, which
     on a GPU has tensor cores and follows autocast.
     """
-    return channels_first(_convolve(twins.check_conv(x, filters)))
+    return channels_first(_convolve(_CONV, twins.check_conv(x, filters)))
 
 
-def _convolve(call: ConvCall) -> Tensor:
+def _convolve(op: FusedOp, call: ConvCall) -> Tensor:
     if call.x.is_cpu:
-        return _CONV(call)[0]
+        return op(call)[0]
     x, filters = channels_first(call.x.contiguous()), channels_first(call.filters)
     return channels_last(torch.nn.functional.conv2d(x, filters, padding=1))
 
@@ -128,3 +128,5 @@ _BLOCK = FusedOp(
     "conv_norm_pool", BlockCall, _allocate_block, twins.block, tapes=2, data_first=True
 )
 _CONV = FusedOp("conv3x3", ConvCall, _allocate_conv, twins.convolve)
+# This one suits its tiles to the whole batch, so an image's rounding depends on the batch's size.
+_CONV_IN_BATCH = FusedOp("conv3x3_in_batch", ConvCall, _allocate_conv, twins.convolve)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import conv2d
 
-from uapml_ext.ops.conv_block import _CONV, _MOST_FUSED_CHANNELS
+from uapml_ext.ops.conv_block import _CONV_IN_BATCH, _MOST_FUSED_CHANNELS
 from uapml_ext.ops.native import HAS_KERNELS
 from uapml_ext.reference.conv_block import ConvCall, channels_first, channels_last
 
@@ -35,10 +35,10 @@ class _Partial(torch.autograd.Function):
         if filters is None:
             filters = channels_first(y.new_empty(y.shape[1], 3, 3, x.shape[1] // groups))
         if HAS_KERNELS and x.is_cpu and groups == 1 and x.shape[1] > _MOST_FUSED_CHANNELS:
-            call = ConvCall(channels_last(x), channels_last(filters), alone=False)
+            call = ConvCall(channels_last(x), channels_last(filters))
             if y is None:
-                return channels_first(_CONV(call)[0])
-            return channels_first(_CONV.backward_op(*call, [channels_last(y)], wanted)[0])
+                return channels_first(_CONV_IN_BATCH(call)[0])
+            return channels_first(_CONV_IN_BATCH.backward_op(*call, [channels_last(y)], wanted)[0])
         if y is None:
             return conv2d(x, filters, padding=1, groups=groups)
         return torch.ops.aten.convolution_backward(

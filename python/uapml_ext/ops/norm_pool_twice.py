@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from uapml_ext.ops.conv_block import norm_pool
 from uapml_ext.ops.fused import FusedOp
@@ -46,8 +45,12 @@ class _Backward(torch.autograd.Function):
         return torch.autograd.grad(first.y, first.inputs, g, retain_graph=True)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, u: Tensor, along_weight: Tensor, along_bias: Tensor) -> Any:
+        if torch.is_grad_enabled():
+            raise RuntimeError(
+                "Conv4's fused blocks have no third derivative; to differentiate a meta-gradient, "
+                "set first_order, or wrap the backbone in nn.Sequential"
+            )
         g, x, weight, y, mean, unbiased = ctx.saved_tensors
         r = (unbiased * (1 - x.shape[1] / x.numel()) + ctx.eps).rsqrt()
         x, y, g, u = map(channels_last, (x, y, g, u))

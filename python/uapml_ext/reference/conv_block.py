@@ -45,7 +45,6 @@ class ConvCall(NamedTuple):
 
     x: Tensor
     filters: Tensor
-    alone: bool = True  # an image's result must not depend on its batch, even by rounding
 
 
 def norm_pool(
@@ -115,7 +114,7 @@ def block(*arguments: object) -> tuple[Tensor, Tensor, Tensor]:
     return y.bfloat16() if call.narrow else y, mean, variance
 
 
-def convolve(x: Tensor, filters: Tensor, alone: bool = True) -> tuple[Tensor]:
+def convolve(x: Tensor, filters: Tensor) -> tuple[Tensor]:
     with without_autocast(x.device):
         return (channels_last(conv2d(channels_first(x), channels_first(filters), padding=1)),)
 
