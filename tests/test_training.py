@@ -24,7 +24,7 @@ recipes = pytest.mark.parametrize("recipe", ["default", "paper"])
 
 @recipes
 def test_training_lowers_the_loss(tmp_path, recipe, device):
-    settings = {"iterations": 60, "val_every": 10, "kl_weight": 0, "head_lr": 0.1, "lr": 0.003}
+    settings = {"iterations": 60, "val_every": 10, "kl_weight": 0, "head_lr": 0.03, "lr": 0.001}
     history = quick_train(DATA, tmp_path, recipe=recipe, device=device, **settings).history
     assert history[-1].loss < history[0].loss / 2
     assert quick_evaluate(tmp_path, DATA, device=device).accuracy > 0.5
